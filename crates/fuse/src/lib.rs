@@ -1,0 +1,1 @@
+//! Kernel requests to client calls. Internal to Plait.

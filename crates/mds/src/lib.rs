@@ -1,0 +1,1 @@
+//! The metadata server. Internal to Plait.

@@ -1,0 +1,1 @@
+//! RPC over RDMA verbs and TCP. Internal to Plait.

@@ -1,0 +1,1 @@
+//! The object storage server. Internal to Plait.

@@ -1,0 +1,190 @@
+//! Inodes, as the MDS describes them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::acl::Acl;
+use crate::oss::{ObjectRef, ObjectStat};
+use crate::{Generation, Ino, Layout, LayoutPlan, ObjectId, Stamp, Stripe, StripeId, Timestamp};
+
+/// Data up to this offset can live in the MDS. It fits the first stripe unit of any layout.
+pub const INLINE_BYTES: u64 = 64 << 10;
+pub const MAX_SYMLINK_BYTES: usize = 4095;
+
+pub const SETUID: u16 = 0o4000;
+pub const SETGID: u16 = 0o2000;
+pub const STICKY: u16 = 0o1000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Kind {
+    File,
+    Directory,
+    Symlink,
+    Fifo,
+    Socket,
+    CharDevice,
+    BlockDevice,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attr {
+    pub ino: Ino,
+    /// The permission bits, with setuid, setgid and sticky.
+    pub mode: u16,
+    pub nlink: u32,
+    pub uid: u32,
+    pub gid: u32,
+    /// Inherited from the directory.
+    pub project: u32,
+    pub size: u64,
+    pub atime: Timestamp,
+    pub mtime: Timestamp,
+    pub ctime: Timestamp,
+    pub btime: Timestamp,
+    pub acl: Option<Acl>,
+    /// What the extended attributes take, names included and ACLs not; 0 if there are none.
+    pub xattr_bytes: u32,
+    /// Whether `security.capability` is among them, which a write must remove.
+    pub has_capability: bool,
+    pub body: Body,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Body {
+    File(FileBody),
+    Directory(DirBody),
+    Symlink(#[serde(with = "serde_bytes")] Vec<u8>),
+    Special(Special),
+}
+
+/// Inodes that the kernel serves by itself. Devices carry their number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Special {
+    Fifo,
+    Socket,
+    CharDevice(u32),
+    BlockDevice(u32),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DirBody {
+    pub parent: Ino,
+    pub entries: u64,
+    pub default_layout: Option<Arc<LayoutPlan>>,
+    pub default_acl: Option<Acl>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FileBody {
+    pub layout: Arc<Layout>,
+    /// `None` while the data lives in the MDS.
+    pub objects: Option<Arc<Objects>>,
+    /// Changes before the data can.
+    pub data_version: Stamp,
+    /// Writes up to this time are accounted for in the file's times, or outranked by `utime`.
+    /// Later writes bear later times, whatever their node's clock says.
+    pub written: Timestamp,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Objects {
+    pub generation: Generation,
+    /// The objects known to exist.
+    pub sizes: BTreeMap<StripeId, ObjectSize>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ObjectSize {
+    /// The object was synced at this length. Found shorter, it is lost, not sparse.
+    pub durable_bytes: u64,
+    /// In units of 512 bytes.
+    pub blocks: u64,
+}
+
+impl Objects {
+    pub fn locate(&self, ino: Ino, stripe: Stripe) -> ObjectRef {
+        ObjectRef {
+            target: stripe.target,
+            id: ObjectId { ino, generation: self.generation, stripe: stripe.id },
+            min_length: self.sizes.get(&stripe.id).map_or(0, |size| size.durable_bytes),
+        }
+    }
+
+    pub fn set_blocks(&mut self, stripe: StripeId, blocks: u64) {
+        if blocks > 0 || self.sizes.contains_key(&stripe) {
+            self.sizes.entry(stripe).or_default().blocks = blocks;
+        }
+    }
+}
+
+impl Attr {
+    pub fn kind(&self) -> Kind {
+        match self.body {
+            Body::File(_) => Kind::File,
+            Body::Directory(_) => Kind::Directory,
+            Body::Symlink(_) => Kind::Symlink,
+            Body::Special(Special::Fifo) => Kind::Fifo,
+            Body::Special(Special::Socket) => Kind::Socket,
+            Body::Special(Special::CharDevice(_)) => Kind::CharDevice,
+            Body::Special(Special::BlockDevice(_)) => Kind::BlockDevice,
+        }
+    }
+
+    pub fn file(&self) -> Option<&FileBody> {
+        if let Body::File(file) = &self.body { Some(file) } else { None }
+    }
+
+    pub fn file_mut(&mut self) -> Option<&mut FileBody> {
+        if let Body::File(file) = &mut self.body { Some(file) } else { None }
+    }
+
+    pub fn dir(&self) -> Option<&DirBody> {
+        if let Body::Directory(dir) = &self.body { Some(dir) } else { None }
+    }
+
+    pub fn dir_mut(&mut self) -> Option<&mut DirBody> {
+        if let Body::Directory(dir) = &mut self.body { Some(dir) } else { None }
+    }
+
+    pub fn objects(&self) -> Option<&Arc<Objects>> {
+        self.file()?.objects.as_ref()
+    }
+
+    pub fn objects_mut(&mut self) -> Option<&mut Objects> {
+        self.file_mut()?.objects.as_mut().map(Arc::make_mut)
+    }
+
+    /// The space taken, in units of 512 bytes.
+    pub fn blocks(&self) -> u64 {
+        match self.objects() {
+            Some(objects) => objects.sizes.values().fold(0, |n, s| s.blocks.saturating_add(n)),
+            None => self.size.min(INLINE_BYTES).div_ceil(512),
+        }
+    }
+
+    /// The mode after a write or a chown by someone without privilege. Setgid on a file that its
+    /// group cannot execute grants nothing, and stays.
+    pub fn unprivileged_mode(&self) -> u16 {
+        self.mode & !(SETUID | if self.mode & 0o010 != 0 { SETGID } else { 0 })
+    }
+
+    /// Accounts for writes that reach up to `size`, the last of them made at `time`.
+    pub fn wrote(&mut self, size: u64, time: Timestamp) {
+        self.size = self.size.max(size);
+        if let Some(file) = self.file_mut().filter(|file| time > file.written) {
+            file.written = time;
+            self.mtime = time;
+            self.ctime = self.ctime.max(time);
+        }
+    }
+
+    /// Accounts for what an object server says of one object, with `length` taken from `stat`.
+    pub fn absorb(&mut self, stripe: Stripe, length: u64, stat: &ObjectStat) {
+        self.wrote(stripe.file_size(length), stat.written);
+        if let Some(objects) = self.objects_mut() {
+            objects.set_blocks(stripe.id, stat.blocks);
+        }
+    }
+}

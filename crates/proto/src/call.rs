@@ -1,0 +1,52 @@
+//! What ties a request to its opcode and its reply.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+/// The most file data that travels beside one request or reply.
+pub const MAX_PAYLOAD_BYTES: usize = 1 << 20;
+
+/// A request. On the wire its answer is a `Result<Self::Reply, FsError>`.
+pub trait Call: Serialize + DeserializeOwned + Send + Sync + 'static {
+    /// Never reused for another meaning.
+    const OP: u16;
+    const NAME: &'static str;
+    type Reply: Serialize + DeserializeOwned + Send + 'static;
+
+    fn bulk(&self) -> Bulk {
+        Bulk::None
+    }
+}
+
+/// Whether RDMA may move a call's payload through registered buffers.
+///
+/// Only calls that wait for nothing but a disk may: one that waited for a lease while it held a
+/// buffer could starve the very flush that frees the lease.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Bulk {
+    /// Any payload travels with the message.
+    None,
+    /// The request has a payload.
+    Request,
+    /// The reply has a payload of at most this many bytes.
+    Reply(u32),
+}
+
+/// Declares calls as `opcode: Request => Reply;`, and lists their opcodes in `OPS`.
+macro_rules! calls {
+    ($($op:literal: $call:ident => $reply:ty $(, bulk: $bulk:expr)?;)*) => {
+        $(impl $crate::Call for $call {
+            const OP: u16 = $op;
+            const NAME: &'static str = stringify!($call);
+            type Reply = $reply;
+            $(fn bulk(&self) -> $crate::Bulk {
+                let bulk: fn(&Self) -> $crate::Bulk = $bulk;
+                bulk(self)
+            })?
+        })*
+
+        /// The opcodes that this module declares.
+        pub const OPS: &[u16] = &[$($op),*];
+    };
+}
+pub(crate) use calls;

@@ -1,0 +1,26 @@
+//! Requests from the MDS to a client.
+
+use serde::{Deserialize, Serialize};
+
+use crate::call::calls;
+use crate::{Attr, Ino, Stamp, Timestamp};
+
+calls! {
+    200: Recall => ();
+    201: Glimpse => Option<Attr>;
+    202: Accessed => ();
+}
+
+/// Asks for these grants back. The answer is a [`Return`](crate::mds::Return), which outlives
+/// the connection. A recall can overtake its grant.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Recall(pub Vec<(Ino, Stamp)>);
+
+/// Asks the holder of an Exclusive lease for the size and times. `None` if it has no such lease,
+/// in which case the MDS has all that there is to know.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Glimpse(pub Ino);
+
+/// Another client read these files. A new atime is worth no recall.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Accessed(pub Vec<(Ino, Timestamp)>);

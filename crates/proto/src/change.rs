@@ -1,0 +1,156 @@
+//! Everything that a client can ask the MDS to change. Each takes effect once, as one batch.
+
+use serde::{Deserialize, Serialize};
+
+use crate::oss::Extent;
+use crate::{Entry, Ino, LayoutPlan, Name, Special, StripeId, Timestamp, Use};
+
+pub const MAX_XATTR_NAME_BYTES: usize = 255;
+pub const MAX_XATTR_VALUE_BYTES: usize = 64 << 10;
+pub const CAPABILITY_XATTR: &[u8] = b"security.capability";
+
+/// A name in a directory.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Place {
+    pub dir: Ino,
+    pub name: Name,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Op {
+    Make(Make),
+    Link {
+        ino: Ino,
+        place: Place,
+    },
+    Remove(Remove),
+    Rename(Rename),
+    SetAttr(SetAttr),
+    SetXattr(SetXattr),
+    /// Sets a directory's default, or drops it; or gives a file without data a new layout.
+    SetLayout {
+        ino: Ino,
+        plan: Option<LayoutPlan>,
+    },
+    Commit(Commit),
+    /// Cuts a file to `size`. Needs the Exclusive lease, and no I/O in flight.
+    Shrink {
+        ino: Ino,
+        size: u64,
+        time: Timestamp,
+    },
+    /// Moves a file's data from the MDS to objects, unless it is there. Needs a lease to write.
+    Promote {
+        ino: Ino,
+    },
+}
+
+impl Op {
+    /// Whether it runs under a lease that the client holds, and so never waits for a recall.
+    pub fn is_under_lease(&self) -> bool {
+        matches!(self, Self::Commit(_) | Self::Shrink { .. } | Self::Promote { .. })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Make {
+    pub dir: Ino,
+    /// `None` makes a file with no name, for `O_TMPFILE`.
+    pub name: Option<Name>,
+    pub what: New,
+    pub mode: u16,
+    /// Applied unless the directory has a default ACL.
+    pub umask: u16,
+    pub uid: u32,
+    pub gid: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum New {
+    /// A file, and how its maker is about to open it.
+    File(Use),
+    Directory,
+    Symlink(#[serde(with = "serde_bytes")] Vec<u8>),
+    Special(Special),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Remove {
+    pub place: Place,
+    pub directory: bool,
+    /// The user, if sticky directories bind them. The kernel checks that too, but another node may
+    /// have changed the name since.
+    pub user: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rename {
+    pub from: Place,
+    pub to: Place,
+    pub mode: RenameMode,
+    /// As in [`Remove`].
+    pub user: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RenameMode {
+    Replace,
+    NoReplace,
+    Exchange,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum SetTime {
+    Now,
+    To(Timestamp),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SetAttr {
+    pub ino: Ino,
+    pub mode: Option<u16>,
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
+    pub atime: Option<SetTime>,
+    pub mtime: Option<SetTime>,
+    /// Clears setuid, and setgid where it grants something. A chown does so by itself.
+    pub drop_setid: bool,
+    /// Removes `security.capability`. A chown does so by itself.
+    pub drop_capability: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SetXattr {
+    pub ino: Ino,
+    #[serde(with = "serde_bytes")]
+    pub name: Vec<u8>,
+    /// `None` removes it.
+    #[serde(with = "serde_bytes")]
+    pub value: Option<Vec<u8>>,
+    /// Fails unless the attribute exists, or unless it does not.
+    pub must_exist: Option<bool>,
+    /// For an access ACL set by someone outside the file's group.
+    pub drop_setgid: bool,
+}
+
+/// What a writer did to a file. The payload has the bytes of `extents`, for data in the MDS.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Commit {
+    pub ino: Ino,
+    /// The file is at least this long.
+    pub size: u64,
+    pub time: Timestamp,
+    pub extents: Vec<Extent>,
+    /// The space that objects took after the writes.
+    pub blocks: Vec<(StripeId, u64)>,
+}
+
+/// The inodes that a change touched, as they are now.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Changed {
+    /// First the inode made, linked, removed, moved or set; then, for a rename, the one that had
+    /// the new name, if any; then the directories.
+    pub entries: Vec<Entry>,
+    /// The change was made earlier, so others may have followed it.
+    pub replayed: bool,
+}

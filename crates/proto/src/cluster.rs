@@ -1,0 +1,138 @@
+//! Requests to the MDS about the cluster itself. They need no session.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::call::calls;
+use crate::{Epoch, FsId, SessionId, Stamp, TargetId, TargetUuid};
+
+calls! {
+    300: Register => Vec<TargetId>;
+    301: Report => Epoch;
+    302: GetRoster => Roster;
+    303: GetTargets => Targets;
+    304: GetStatus => Status;
+}
+
+/// Indexes are below this, which keeps the list of targets within one message.
+pub const MAX_TARGETS: u32 = 4096;
+
+/// What a connection really runs over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Wire {
+    Tcp,
+    Rdma,
+}
+
+impl fmt::Display for Wire {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Tcp => "tcp",
+            Self::Rdma => "rdma",
+        })
+    }
+}
+
+/// The filesystem under a target or the MDS, as `statvfs` gives it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Space {
+    pub total_bytes: u64,
+    pub used_bytes: u64,
+    pub available_bytes: u64,
+    pub total_inodes: u64,
+    pub free_inodes: u64,
+}
+
+/// An object server announces its targets, on each new connection. Needs the admin key.
+/// The reply has their indexes, in order. It is safe to repeat, and all or nothing.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Register {
+    pub host: String,
+    /// `HOST:PORT` for each rail, as clients should dial it.
+    pub addresses: Vec<String>,
+    pub targets: Vec<Offer>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Offer {
+    pub uuid: TargetUuid,
+    /// The index that it has, or was formatted to have; `None` takes the lowest free one.
+    pub index: Option<TargetId>,
+    pub space: Space,
+}
+
+/// The heartbeat of an object server, about once a second, on the connection that registered.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report(pub Vec<(TargetId, Space)>);
+
+/// Needs the admin key.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GetRoster;
+
+/// The sessions that may use objects, as of `epoch`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Roster {
+    pub epoch: Epoch,
+    /// Sorted.
+    pub live: Vec<SessionId>,
+    /// Sessions from this id on began later, and none of them had ended by `epoch`.
+    pub horizon: SessionId,
+}
+
+impl Roster {
+    pub fn admits(&self, session: SessionId) -> bool {
+        session >= self.horizon || self.live.binary_search(&session).is_ok()
+    }
+}
+
+/// Answered at once, from what the object servers last reported.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GetTargets;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Targets {
+    pub version: Stamp,
+    /// Its inode figures count files, and how many more would fit.
+    pub mds: Space,
+    pub targets: Vec<TargetInfo>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TargetInfo {
+    pub id: TargetId,
+    pub host: String,
+    pub addresses: Vec<String>,
+    /// How its server is connected to the MDS; `None` while it is down.
+    pub wire: Option<Wire>,
+    pub space: Space,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GetStatus;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Status {
+    pub fs: FsId,
+    pub mds_host: String,
+    pub mds_addresses: Vec<String>,
+    /// How the asker is connected.
+    pub wire: Wire,
+    /// The MDS has restarted and waits for clients to come back.
+    pub recovering: bool,
+    pub targets: Targets,
+    /// As many as fit the message.
+    pub clients: Vec<ClientInfo>,
+    pub client_count: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ClientInfo {
+    pub session: SessionId,
+    pub host: String,
+    pub mount_point: String,
+    /// Its address and how it is connected; `None` while it is not.
+    pub link: Option<(String, Wire)>,
+    pub leases: u64,
+}

@@ -1,0 +1,34 @@
+//! What Plait's processes say to each other: ids, messages, errors and stripe arithmetic.
+//!
+//! Nothing here does I/O. The crate is internal to Plait and has no stable API; its *encoding* is
+//! stable, so enums grow only at their end, and a changed message gets a new opcode.
+
+pub mod acl;
+pub mod callback;
+pub mod change;
+pub mod cluster;
+pub mod codec;
+pub mod control;
+pub mod lock;
+pub mod mds;
+pub mod oss;
+
+mod attr;
+mod call;
+mod error;
+mod ids;
+mod layout;
+mod lease;
+mod name;
+mod plan;
+mod time;
+
+pub use attr::*;
+pub use call::*;
+pub use error::*;
+pub use ids::*;
+pub use layout::*;
+pub use lease::*;
+pub use name::*;
+pub use plan::*;
+pub use time::*;

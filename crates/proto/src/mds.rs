@@ -1,0 +1,186 @@
+//! Requests from a client to the MDS. All but [`Attach`] need a session on their connection.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use crate::call::calls;
+use crate::change::{Changed, Op, Place};
+use crate::lock::{Lock, Owner, WaitId};
+use crate::{Cookie, Entry, Epoch, Holding, Ino, Name, SessionId, Stamp, Tag, Timestamp, Use};
+
+calls! {
+    100: Attach => Attached;
+    101: Reclaim => ();
+    102: Heartbeat => Pulse;
+    103: Detach => ();
+    110: Lookup => Found;
+    111: GetAttr => Entry;
+    112: List => Listing;
+    113: GetXattr => ByteBuf;
+    114: ListXattrs => Vec<ByteBuf>;
+    115: ReadInline => Entry;
+    120: Change => Changed;
+    121: Sync => ();
+    130: Acquire => Acquired;
+    131: Return => ();
+    140: SetLock => Epoch;
+    141: TestLock => Option<Lock>;
+    142: CancelLock => ();
+    143: FlockClosing => ();
+}
+
+/// The most items in one [`Reclaim`] or [`Return`], so that it fits a message.
+pub const MAX_BATCH: usize = 8192;
+
+/// Starts a session, or carries one over to this connection. Fails with `Evicted` if it has ended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attach {
+    pub resume: Option<SessionId>,
+    pub seat: Seat,
+}
+
+/// Where a client runs. A new session in the seat of a disconnected one is its successor.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Seat {
+    pub host: String,
+    pub mount_point: String,
+    /// Tells apart nodes and containers that share a host name.
+    pub scope: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attached {
+    pub session: SessionId,
+    /// The MDS evicts no session until it has been silent for this long.
+    pub term: Duration,
+    /// Below every stamp of this run of the MDS, and above those of earlier runs.
+    pub first_stamp: Stamp,
+    /// The MDS has restarted, and waits for [`Reclaim`].
+    pub must_reclaim: bool,
+    pub pulse: Pulse,
+}
+
+/// Tells a restarted MDS what the session holds.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reclaim {
+    pub holdings: Vec<Holding>,
+    pub locks: Vec<Lock>,
+    pub last: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Heartbeat;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pulse {
+    pub epoch: Epoch,
+    /// The client gives idle leases back until it has no more than this many.
+    pub lease_budget: u64,
+    /// Changes when a target joins or moves.
+    pub targets_version: Stamp,
+}
+
+/// Ends the session, with its leases and locks.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Detach;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lookup(pub Place);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Found {
+    pub dir: Entry,
+    pub child: Option<Entry>,
+}
+
+/// The reply is always exact: the MDS asks the writer or the objects if it must.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GetAttr(pub Ino);
+
+/// The next names after `after`, in order of their cookies, with their attributes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct List {
+    pub dir: Ino,
+    pub after: Cookie,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Listing {
+    pub dir: Entry,
+    pub children: Vec<(Name, Entry)>,
+    /// No name follows these.
+    pub complete: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GetXattr {
+    pub ino: Ino,
+    pub name: ByteBuf,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ListXattrs(pub Ino);
+
+/// The reply's payload is all the data that the MDS has of the file; the rest is zeros. It is
+/// empty if the entry shows that the file has objects.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ReadInline(pub Ino);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Change {
+    pub tag: Tag,
+    pub op: Op,
+}
+
+/// Answered once every change so far is on disk.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sync;
+
+/// Asks for a lease on a file, and waits its turn.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Acquire {
+    pub ino: Ino,
+    pub open: Use,
+    pub write: bool,
+    /// Direct will not do.
+    pub must_cache: bool,
+}
+
+/// With a lease that caches, the payload is as for [`ReadInline`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Acquired {
+    pub entry: Entry,
+    pub epoch: Epoch,
+}
+
+/// Gives leases back, in answer to recalls or not, and reports closes and reads.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Return {
+    pub holdings: Vec<Holding>,
+    pub atimes: Vec<(Ino, Timestamp)>,
+}
+
+/// Takes or frees a lock. The reply's epoch fences whoever lost the lock by eviction.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SetLock {
+    pub lock: Lock,
+    pub wait: Option<WaitId>,
+}
+
+/// Finds a lock that conflicts with this one. Its pid is 0 unless it is of the same session.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TestLock(pub Lock);
+
+/// Makes the waiting [`SetLock`] fail with `Interrupted`, if it still waits.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CancelLock(pub WaitId);
+
+/// A descriptor with this flock was closed. If it was the last, the kernel says so only after
+/// `close` has returned, so for a moment others wait for the lock instead of failing.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FlockClosing {
+    pub ino: Ino,
+    pub owner: Owner,
+}

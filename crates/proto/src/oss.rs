@@ -1,0 +1,131 @@
+//! Requests to an object server, from clients and from the MDS.
+//!
+//! A missing object is an empty one. Calls on one object are atomic with respect to each other.
+//! A call with a [`Tag`] is applied at most once: a repeat of the slot's latest succeeds without
+//! effect, and an older one fails with `Superseded`.
+
+use serde::{Deserialize, Serialize};
+
+use crate::call::calls;
+use crate::{Bulk, Epoch, ObjectId, SessionId, Tag, TargetId, Timestamp};
+
+calls! {
+    400: Read => (), bulk: |read| Bulk::Reply(read.extent.length);
+    401: Write => ObjectStat, bulk: |_| Bulk::Request;
+    402: Alter => ObjectStat;
+    403: Stat => ObjectStat;
+    404: Seek => Option<u64>;
+    405: Destroy => ();
+}
+
+/// The most extents in one [`Write`], and objects in one [`Destroy`].
+pub const MAX_ITEMS: usize = 1024;
+
+/// Who asks. A server whose roster is older than `epoch` fetches a new one first, and a session
+/// that the roster does not admit gets `Evicted`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pass {
+    pub session: SessionId,
+    pub epoch: Epoch,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ObjectRef {
+    pub target: TargetId,
+    pub id: ObjectId,
+    /// A shorter object is lost: all but [`Stat`] and [`Alteration::Cut`] fail with `ObjectLost`.
+    pub min_length: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Extent {
+    pub offset: u64,
+    pub length: u32,
+}
+
+impl Extent {
+    pub fn end(&self) -> u64 {
+        self.offset.saturating_add(self.length.into())
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ObjectStat {
+    pub length: u64,
+    /// The length without what only hidden writes added.
+    pub visible_length: u64,
+    /// In units of 512 bytes.
+    pub blocks: u64,
+    /// The latest `time` of a change. Where the server no longer knows it, the time of the last
+    /// change on disk; zero for a missing object.
+    pub written: Timestamp,
+}
+
+/// The reply's payload is the bytes, fewer if the object ends first.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Read {
+    pub pass: Pass,
+    pub object: ObjectRef,
+    pub extent: Extent,
+}
+
+/// The payload is the bytes of the extents, joined. Answered once the server's kernel has them.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Write {
+    pub pass: Pass,
+    pub tag: Tag,
+    pub object: ObjectRef,
+    pub extents: Vec<Extent>,
+    /// `None` from a writer that tells the MDS the time itself.
+    pub time: Option<Timestamp>,
+    /// Leaves `visible_length` alone. A write that extends a file over several objects hides all
+    /// but its last piece and sends that one last, so no reader finds its end before its middle.
+    pub hidden: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Alter {
+    pub pass: Pass,
+    pub tag: Tag,
+    pub object: ObjectRef,
+    pub how: Alteration,
+    /// As in [`Write`].
+    pub time: Option<Timestamp>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Alteration {
+    /// Makes it at least this long, visibly.
+    Extend(u64),
+    /// Makes it at most this long, durably, and never creates it. Needs the admin key.
+    Cut(u64),
+    /// Reserves space, and keeps the length.
+    Allocate { offset: u64, length: u64 },
+    /// Frees space so that it reads as zeros, keeps the length, and never creates it.
+    Punch { offset: u64, length: u64 },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stat {
+    pub pass: Pass,
+    pub object: ObjectRef,
+    /// The object, its name and all that the reply describes survive a power loss.
+    pub sync: bool,
+}
+
+/// The first hole, or the first data, at or after `offset`. All past the end is a hole.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Seek {
+    pub pass: Pass,
+    pub object: ObjectRef,
+    pub offset: u64,
+    pub hole: bool,
+}
+
+/// Deletes objects, durably. Needs the admin key.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Destroy {
+    pub pass: Pass,
+    pub target: TargetId,
+    pub objects: Vec<ObjectId>,
+}

@@ -1,0 +1,53 @@
+//! File times, to the nanosecond.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use serde::{Deserialize, Serialize};
+
+const NANOS_PER_SECOND: u32 = 1_000_000_000;
+
+/// A time since 1970, or before it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Timestamp {
+    pub seconds: i64,
+    pub nanos: u32,
+}
+
+impl Timestamp {
+    pub fn now() -> Self {
+        SystemTime::now().into()
+    }
+
+    /// This time, unless a slow clock puts it at or before `floor`; then just after `floor`.
+    pub fn after(self, floor: Self) -> Self {
+        let next = match floor.nanos.saturating_add(1) {
+            nanos @ ..NANOS_PER_SECOND => Self { nanos, ..floor },
+            _ => Self { seconds: floor.seconds.saturating_add(1), nanos: 0 },
+        };
+        self.max(next)
+    }
+}
+
+impl From<SystemTime> for Timestamp {
+    fn from(time: SystemTime) -> Self {
+        let nanos = match time.duration_since(UNIX_EPOCH) {
+            Ok(since) => since.as_nanos() as i128,
+            Err(before) => -(before.duration().as_nanos() as i128),
+        };
+        let unit = i128::from(NANOS_PER_SECOND);
+        Self { seconds: nanos.div_euclid(unit) as i64, nanos: nanos.rem_euclid(unit) as u32 }
+    }
+}
+
+impl From<Timestamp> for SystemTime {
+    fn from(time: Timestamp) -> Self {
+        let seconds = Duration::from_secs(time.seconds.unsigned_abs());
+        let nanos = Duration::from_nanos(time.nanos.min(NANOS_PER_SECOND - 1).into());
+        match time.seconds {
+            0.. => UNIX_EPOCH.checked_add(seconds),
+            _ => UNIX_EPOCH.checked_sub(seconds),
+        }
+        .and_then(|whole| whole.checked_add(nanos))
+        .unwrap_or(UNIX_EPOCH)
+    }
+}
