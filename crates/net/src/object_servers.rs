@@ -1,0 +1,219 @@
+//! Calls to targets, wherever they are served: connections on demand, rails, and resending.
+
+use std::pin::pin;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use bytes::Bytes;
+use parking_lot::{Mutex, RwLock};
+use plait_proto::{Call, FsError, FsId, FsResult, TargetId};
+use rustc_hash::FxHashMap;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep};
+
+use crate::{CallError, Connection, Key, NetError, Network, Wire};
+
+const FIRST_BACK_OFF: Duration = Duration::from_millis(2);
+/// A server that is back is in use again within this time.
+const MAX_BACK_OFF: Duration = Duration::from_millis(250);
+/// Damage that repeats this often is not chance, and resending will not cure it.
+const CHECKSUM_RESENDS: u32 = 3;
+/// How often a dead rail is tried while others carry the traffic.
+const RAIL_RETRY: Duration = Duration::from_secs(1);
+/// The same while none does: the calls that wait share their tries.
+const SERVER_RETRY: Duration = Duration::from_millis(20);
+
+pub trait TargetMap: Send + Sync + 'static {
+    /// One address for each rail of the target's server. Asked at every call, so it must be cheap.
+    fn addresses(&self, target: TargetId) -> Option<Vec<String>>;
+
+    /// The target is unknown or unreachable: refresh the map soon.
+    fn doubt(&self, _target: TargetId) {}
+}
+
+/// Connections open on first use, one on each rail, and close when this is dropped. The targets of
+/// one server share them.
+pub struct ObjectServers {
+    dialler: Arc<Dialler>,
+    map: Arc<dyn TargetMap>,
+    servers: RwLock<FxHashMap<TargetId, Arc<Server>>>,
+}
+
+struct Dialler {
+    net: Network,
+    fs: FsId,
+    key: Key,
+}
+
+struct Server {
+    addresses: Vec<String>,
+    rails: Mutex<Vec<Rail>>,
+    turn: AtomicUsize,
+    dialled: Notify,
+}
+
+#[derive(Default)]
+struct Rail {
+    connection: Option<Connection>,
+    dialling: bool,
+    /// How and when the last try ended, if it failed.
+    failure: Option<(NetError, Instant)>,
+}
+
+impl ObjectServers {
+    pub fn new(net: Network, fs: FsId, key: Key, map: Arc<dyn TargetMap>) -> Self {
+        Self { dialler: Arc::new(Dialler { net, fs, key }), map, servers: RwLock::default() }
+    }
+
+    /// Waits for as long as the server is away, and resends until it answers.
+    pub async fn call<C: Call>(
+        &self,
+        target: TargetId,
+        call: &C,
+        payload: &[Bytes],
+    ) -> FsResult<(C::Reply, Bytes)> {
+        let (mut back_off, mut damaged) = (FIRST_BACK_OFF, 0);
+        loop {
+            match self.attempt(target, call, payload).await {
+                Ok(answer) => return Ok(answer),
+                Err(CallError::Remote(FsError::BadChecksum)) if damaged < CHECKSUM_RESENDS => {
+                    tracing::warn!("data to or from target {target} was damaged; resending");
+                    damaged += 1;
+                }
+                Err(CallError::Remote(FsError::Busy | FsError::UnknownTarget(_))) => {}
+                Err(CallError::Remote(error)) => return Err(error),
+                Err(CallError::Link(_)) => {}
+            }
+            sleep(back_off).await;
+            back_off = MAX_BACK_OFF.min(back_off * 2);
+        }
+    }
+
+    /// One attempt.
+    pub async fn try_call<C: Call>(
+        &self,
+        target: TargetId,
+        call: &C,
+    ) -> Result<C::Reply, CallError> {
+        Ok(self.attempt(target, call, &[]).await?.0)
+    }
+
+    async fn attempt<C: Call>(
+        &self,
+        target: TargetId,
+        call: &C,
+        payload: &[Bytes],
+    ) -> Result<(C::Reply, Bytes), CallError> {
+        let outcome = async {
+            let server = self.server(target).ok_or(FsError::UnknownTarget(target))?;
+            server.connection(&self.dialler).await?.call_with(call, payload).await
+        };
+        outcome.await.inspect_err(|error| {
+            if let CallError::Link(_) | CallError::Remote(FsError::UnknownTarget(_)) = error {
+                self.map.doubt(target);
+            }
+        })
+    }
+
+    fn server(&self, target: TargetId) -> Option<Arc<Server>> {
+        let addresses = self.map.addresses(target).filter(|addresses| !addresses.is_empty())?;
+        let is_it = |server: &&Arc<Server>| server.addresses == addresses;
+        if let Some(server) = self.servers.read().get(&target).filter(is_it) {
+            return Some(server.clone());
+        }
+        let mut servers = self.servers.write();
+        let server = servers.values().find(is_it).cloned().unwrap_or_else(|| {
+            let rails = Mutex::new(addresses.iter().map(|_| Rail::default()).collect());
+            Arc::new(Server { addresses, rails, turn: AtomicUsize::new(0), dialled: Notify::new() })
+        });
+        servers.insert(target, server.clone());
+        Some(server)
+    }
+}
+
+impl Server {
+    /// The next live rail. With none, waits until one is up or each has failed once.
+    async fn connection(self: &Arc<Self>, dialler: &Arc<Dialler>) -> Result<Connection, NetError> {
+        if let Some(connection) = self.pick(dialler) {
+            return Ok(connection);
+        }
+        let asked = Instant::now();
+        loop {
+            let dialled = pin!(self.dialled.notified());
+            {
+                let mut rails = self.rails.lock();
+                if let Some(connection) = rails.iter().find_map(Rail::live) {
+                    return Ok(connection.clone());
+                }
+                let is_fresh = |rail: &Rail| {
+                    rail.failure.as_ref().is_some_and(|(_, when)| *when + SERVER_RETRY >= asked)
+                };
+                if let (true, Some((error, _))) = (rails.iter().all(is_fresh), &rails[0].failure) {
+                    return Err(error.clone());
+                }
+                for (index, rail) in rails.iter_mut().enumerate().filter(|(_, r)| !is_fresh(r)) {
+                    self.dial(index, rail, dialler);
+                }
+            }
+            dialled.await;
+        }
+    }
+
+    /// Takes the live rails in turn, those with RDMA if there are any, and revives the others.
+    fn pick(self: &Arc<Self>, dialler: &Arc<Dialler>) -> Option<Connection> {
+        let mut rails = self.rails.lock();
+        for (index, rail) in rails.iter_mut().enumerate().filter(|(_, r)| r.live().is_none()) {
+            if rail.failure.as_ref().is_none_or(|(_, when)| when.elapsed() >= RAIL_RETRY) {
+                self.dial(index, rail, dialler);
+            }
+        }
+        let live = rails.iter().filter_map(Rail::live);
+        let has_rdma = live.clone().any(|connection| connection.wire() == Wire::Rdma);
+        let mut best = live.filter(|connection| !has_rdma || connection.wire() == Wire::Rdma);
+        let turn = self.turn.fetch_add(1, Relaxed).checked_rem(best.clone().count())?;
+        best.nth(turn).cloned()
+    }
+
+    /// On a task of its own, so that it serves all who wait and outlives any one of them.
+    fn dial(self: &Arc<Self>, index: usize, rail: &mut Rail, dialler: &Arc<Dialler>) {
+        if std::mem::replace(&mut rail.dialling, true) {
+            return;
+        }
+        rail.connection = None;
+        let address = [self.addresses[index].clone()];
+        let (server, dialler) = (Arc::downgrade(self), dialler.clone());
+        tokio::spawn(async move {
+            let outcome = dialler.net.connect(&address, Some(dialler.fs), &dialler.key, None).await;
+            if let Some(server) = Weak::upgrade(&server) {
+                server.rails.lock()[index].record(&address[0], outcome);
+                server.dialled.notify_waiters();
+            }
+        });
+    }
+}
+
+impl Rail {
+    fn live(&self) -> Option<&Connection> {
+        self.connection.as_ref().filter(|connection| !connection.is_closed())
+    }
+
+    fn record(&mut self, address: &str, outcome: Result<Connection, NetError>) {
+        self.dialling = false;
+        let before = self.failure.take().map(|(error, _)| error);
+        match outcome {
+            Ok(connection) => {
+                if before.is_some() {
+                    tracing::info!("the object server at {address} is back");
+                }
+                self.connection = Some(connection);
+            }
+            Err(error) => {
+                if before.as_ref() != Some(&error) {
+                    tracing::warn!("an object server is away: {error}");
+                }
+                self.failure = Some((error, Instant::now()));
+            }
+        }
+    }
+}
