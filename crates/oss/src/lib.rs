@@ -1,1 +1,24 @@
-//! The object storage server. Internal to Plait.
+//! The object storage server: targets, their objects, and who may touch them.
+//!
+//! A request goes from `service` (checks and order) through `cache` (one state for each object)
+//! to `object` (what each call does) on a thread of `disk`. `fence` refuses evicted sessions and
+//! repeated requests, with the roster that `link` fetches from the MDS.
+//!
+//! Internal to Plait; the crate has no stable API.
+
+mod address;
+mod cache;
+mod calls;
+mod disk;
+mod error;
+mod fence;
+mod label;
+mod link;
+mod object;
+mod server;
+mod service;
+mod target;
+
+pub use error::Error;
+pub use label::format;
+pub use server::{Config, Server};

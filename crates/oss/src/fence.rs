@@ -1,0 +1,193 @@
+//! Who may change objects: no evicted session, and no request twice.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use parking_lot::{Mutex, MutexGuard};
+use plait_proto::cluster::Roster;
+use plait_proto::{Epoch, FsError, FsResult, SessionId, Tag};
+use rustc_hash::FxHashMap;
+use tokio::sync::{Notify, watch};
+
+const SHARDS: usize = 64;
+/// Several times the clients that a roster can list. It admits ids that it has not seen yet, so
+/// without a bound a peer could invent them.
+const MAX_SESSIONS_PER_SHARD: usize = 8192;
+/// A request holds its payload while it waits for a roster. After this, its caller may retry.
+const ROSTER_PATIENCE: Duration = Duration::from_secs(1);
+
+pub(crate) struct Fence {
+    shards: Box<[Mutex<Sessions>]>,
+    /// Of the roster that every shard has.
+    epoch: AtomicU64,
+    installed: watch::Sender<()>,
+    /// The newest epoch that anyone has named since the last fetch began.
+    wanted: AtomicU64,
+    behind: Notify,
+}
+
+#[derive(Default)]
+struct Sessions {
+    roster: Arc<Roster>,
+    slots: FxHashMap<SessionId, FxHashMap<u16, Latest>>,
+}
+
+/// The newest request seen on a slot.
+struct Latest {
+    sequence: u64,
+    applied: bool,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    Apply,
+    AlreadyApplied,
+}
+
+impl Fence {
+    pub(crate) fn new() -> Self {
+        Self {
+            shards: (0..SHARDS).map(|_| Mutex::default()).collect(),
+            epoch: AtomicU64::new(0),
+            installed: watch::Sender::new(()),
+            wanted: AtomicU64::new(0),
+            behind: Notify::new(),
+        }
+    }
+
+    fn shard(&self, session: SessionId) -> MutexGuard<'_, Sessions> {
+        self.shards[session.0 as usize % SHARDS].lock()
+    }
+
+    fn knows(&self, epoch: Epoch) -> bool {
+        epoch.0 <= self.epoch.load(Ordering::Acquire)
+    }
+
+    /// Takes a roster from the MDS. An older one would let evicted sessions back in.
+    pub(crate) fn install(&self, roster: Roster) {
+        let current = self.epoch.load(Ordering::Acquire);
+        if roster.epoch.0 < current {
+            tracing::warn!("ignoring a roster of epoch {}, after one of {current}", roster.epoch);
+            return;
+        }
+        let roster = Arc::new(roster);
+        for shard in &self.shards {
+            let mut shard = shard.lock();
+            shard.slots.retain(|session, _| roster.admits(*session));
+            shard.roster = roster.clone();
+        }
+        self.epoch.store(roster.epoch.0, Ordering::Release);
+        self.installed.send_replace(());
+    }
+
+    /// Asks for a new roster if `epoch` is newer than ours.
+    pub(crate) fn heard_of(&self, epoch: Epoch) {
+        if !self.knows(epoch) {
+            self.wanted.fetch_max(epoch.0, Ordering::AcqRel);
+            self.behind.notify_one();
+        }
+    }
+
+    /// Resolves when a roster must be fetched. One fetch then serves all who asked.
+    pub(crate) async fn outdated(&self) {
+        while self.knows(Epoch(self.wanted.swap(0, Ordering::AcqRel))) {
+            self.behind.notified().await;
+        }
+    }
+
+    /// Waits for a roster that is no older than `epoch`.
+    pub(crate) async fn catch_up(&self, epoch: Epoch) -> FsResult<()> {
+        if self.knows(epoch) {
+            return Ok(());
+        }
+        let mut installed = self.installed.subscribe();
+        self.heard_of(epoch);
+        let caught_up = installed.wait_for(|()| self.knows(epoch));
+        match tokio::time::timeout(ROSTER_PATIENCE, caught_up).await {
+            Ok(Ok(_)) => Ok(()),
+            _ => Err(FsError::Busy),
+        }
+    }
+
+    pub(crate) fn admit(&self, session: SessionId) -> FsResult<()> {
+        if self.shard(session).roster.admits(session) { Ok(()) } else { Err(FsError::Evicted) }
+    }
+
+    /// Judges a change. The caller holds the object's lock until [`Fence::applied`], which keeps
+    /// two copies of one request apart.
+    pub(crate) fn begin(&self, session: SessionId, tag: Tag) -> FsResult<Verdict> {
+        if tag.slot >= Tag::SLOTS {
+            return Err(FsError::BadMessage);
+        }
+        let mut shard = self.shard(session);
+        if !shard.roster.admits(session) {
+            return Err(FsError::Evicted);
+        }
+        if shard.slots.len() >= MAX_SESSIONS_PER_SHARD && !shard.slots.contains_key(&session) {
+            return Err(FsError::Busy);
+        }
+        let slots = shard.slots.entry(session).or_default();
+        match slots.get(&tag.slot) {
+            Some(latest) if tag.sequence < latest.sequence => Err(FsError::Superseded),
+            Some(latest) if tag.sequence == latest.sequence && latest.applied => {
+                Ok(Verdict::AlreadyApplied)
+            }
+            _ => {
+                slots.insert(tag.slot, Latest { sequence: tag.sequence, applied: false });
+                Ok(Verdict::Apply)
+            }
+        }
+    }
+
+    pub(crate) fn applied(&self, session: SessionId, tag: Tag) {
+        let mut shard = self.shard(session);
+        let latest = shard.slots.get_mut(&session).and_then(|slots| slots.get_mut(&tag.slot));
+        if let Some(latest) = latest.filter(|latest| latest.sequence == tag.sequence) {
+            latest.applied = true;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ONE: SessionId = SessionId(1);
+
+    fn tag(sequence: u64) -> Tag {
+        Tag { slot: 0, sequence }
+    }
+
+    #[test]
+    fn an_abandoned_request_that_ends_late_does_not_pass_for_its_successor() {
+        let fence = Fence::new();
+        assert_eq!(fence.begin(ONE, tag(1)), Ok(Verdict::Apply));
+        assert_eq!(fence.begin(ONE, tag(2)), Ok(Verdict::Apply));
+        fence.applied(ONE, tag(1));
+        assert_eq!(fence.begin(ONE, tag(2)), Ok(Verdict::Apply));
+        assert_eq!(fence.begin(ONE, tag(1)), Err(FsError::Superseded));
+    }
+
+    #[test]
+    fn an_ended_session_is_forgotten_and_stays_out() {
+        let fence = Fence::new();
+        fence.begin(ONE, tag(1)).unwrap();
+        fence.install(Roster { epoch: Epoch(2), live: vec![], horizon: SessionId(2) });
+        fence.applied(ONE, tag(1));
+        assert!(fence.shard(ONE).slots.is_empty());
+        fence.install(Roster { epoch: Epoch(1), live: vec![ONE], horizon: SessionId(2) });
+        assert_eq!(fence.admit(ONE), Err(FsError::Evicted));
+    }
+
+    #[test]
+    fn invented_sessions_are_bounded() {
+        let fence = Fence::new();
+        let session = |n: usize| SessionId((n * SHARDS) as u64);
+        for n in 0..MAX_SESSIONS_PER_SHARD {
+            fence.begin(session(n), tag(1)).unwrap();
+        }
+        assert_eq!(fence.begin(session(MAX_SESSIONS_PER_SHARD), tag(1)), Err(FsError::Busy));
+        assert_eq!(fence.begin(session(0), tag(2)), Ok(Verdict::Apply));
+    }
+}

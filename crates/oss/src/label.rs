@@ -1,0 +1,104 @@
+//! Which storage a target is, and which filesystem it has joined.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use plait_proto::cluster::{MAX_TARGETS, Space};
+use plait_proto::{FsId, TargetId, TargetUuid};
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+use crate::disk::{self, Store};
+
+/// Stored in the target's directory, under `plait_disk::FORMAT_VERSION`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Label {
+    pub(crate) uuid: TargetUuid,
+    /// The index that it was formatted to have.
+    pub(crate) wanted: Option<TargetId>,
+    /// Stored before the first registration, so no two filesystems can both count on the target.
+    pub(crate) fs: Option<FsId>,
+    /// Stored after it. If a crash comes between, the MDS knows the uuid and answers the same.
+    pub(crate) index: Option<TargetId>,
+}
+
+impl Label {
+    pub(crate) fn offered_index(&self) -> Option<TargetId> {
+        self.index.or(self.wanted)
+    }
+}
+
+/// Makes a blank directory a target. It joins a filesystem at its first start, for good.
+pub fn format(dir: &Path, index: Option<TargetId>) -> Result<(), Error> {
+    if let Some(index) = index.filter(|index| index.0 >= MAX_TARGETS) {
+        return Err(Error::IndexTooLarge(index));
+    }
+    let mut uuid = [0; 16];
+    getrandom::fill(&mut uuid)
+        .map_err(|error| Error::at(dir)(io::Error::other(error.to_string())))?;
+    Store::format(dir, &Label { uuid: TargetUuid(uuid), wanted: index, fs: None, index: None })
+}
+
+/// A target that this process has locked.
+#[derive(Clone)]
+pub(crate) struct Member {
+    pub(crate) store: Arc<Store>,
+    pub(crate) label: Label,
+    /// When it was opened.
+    pub(crate) space: Space,
+}
+
+/// Locks the targets and checks that they can be served together. Changes nothing.
+pub(crate) fn open_all(dirs: &[PathBuf]) -> Result<Vec<Member>, Error> {
+    let mut members: Vec<Member> = Vec::new();
+    for dir in dirs {
+        let path_of = |member: &Member| member.store.path().to_owned();
+        if let Some(earlier) = members.iter().find(|m| disk::same_directory(m.store.path(), dir)) {
+            return Err(Error::GivenTwice(path_of(earlier), dir.clone()));
+        }
+        let (store, label) = Store::open(dir)?;
+        for earlier in &members {
+            if earlier.label.uuid == label.uuid {
+                return Err(Error::Copies(path_of(earlier), dir.clone()));
+            }
+            if let (Some(wanted), Some(found)) = (earlier.label.fs, label.fs)
+                && wanted != found
+            {
+                return Err(Error::OtherFilesystem { dir: dir.clone(), found, wanted });
+            }
+            if let Some(index) = label.offered_index()
+                && earlier.label.offered_index() == Some(index)
+            {
+                let (first, second) = (path_of(earlier), dir.clone());
+                return Err(Error::SameIndex { first, second, index });
+            }
+        }
+        let space = store.space().map_err(Error::at(dir))?;
+        members.push(Member { store: Arc::new(store), label, space });
+    }
+    Ok(members)
+}
+
+/// Refuses a target that has joined another filesystem than `wanted`.
+pub(crate) fn check_filesystem(members: &[Member], wanted: FsId) -> Result<(), Error> {
+    members.iter().try_for_each(|member| match member.label.fs {
+        Some(found) if found != wanted => {
+            Err(Error::OtherFilesystem { dir: member.store.path().to_owned(), found, wanted })
+        }
+        _ => Ok(()),
+    })
+}
+
+/// Gives each member the label at its place in `labels`, durably.
+pub(crate) async fn relabel(members: &mut [Member], labels: Vec<Label>) -> Result<(), Error> {
+    for (member, label) in members.iter_mut().zip(labels) {
+        if member.label != label {
+            let store = member.store.clone();
+            // Noted first: after a failure the disk may have either, and an undo must rewrite it.
+            member.label = label;
+            disk::offload(move || store.set_label(&label)).await??;
+        }
+    }
+    Ok(())
+}

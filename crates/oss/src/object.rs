@@ -1,0 +1,259 @@
+//! What each call does to one object. The caller holds its lock, and may block.
+
+use std::io;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use plait_proto::oss::{Alteration, Extent, ObjectStat};
+use plait_proto::{ObjectId, Timestamp};
+use tokio::time::Instant;
+
+use crate::disk::{ObjectFile, Store};
+
+/// Smaller writes are no stream, and the kernel does better to gather them.
+const STREAM_WRITE_BYTES: usize = 64 << 10;
+/// Enough for the disk to write efficiently, and little for a final sync to wait for.
+const WRITEBACK_BYTES: u64 = 4 << 20;
+
+pub(crate) struct Object {
+    id: ObjectId,
+    /// From an earlier stay in the cache. Of no use once `body` is loaded.
+    memo: Option<Memo>,
+    /// Unset until the disk has been asked; then `None` if the object is missing.
+    body: OnceLock<Option<Body>>,
+}
+
+/// What the disk cannot tell of an object with a hidden length.
+#[derive(Clone, Copy)]
+pub(crate) struct Memo {
+    pub(crate) visible_length: u64,
+    pub(crate) written: Timestamp,
+    pub(crate) hidden_at: Instant,
+}
+
+struct Body {
+    open: Arc<Open>,
+    length: u64,
+    visible_length: u64,
+    written: Timestamp,
+    /// When a hidden write last reached past `visible_length`.
+    hidden_at: Option<Instant>,
+    stream: Option<Stream>,
+}
+
+/// The part of an object that a sync needs, so that it can run without the object's lock.
+pub(crate) struct Open {
+    pub(crate) file: ObjectFile,
+    /// Counts finished changes, from 1: whoever had the file open before may not have synced it.
+    pub(crate) changes: AtomicU64,
+    /// The changes that are durable. Held through a sync, since the kernel reports a failure to
+    /// only one of two that overlap.
+    pub(crate) synced: Arc<tokio::sync::Mutex<u64>>,
+}
+
+/// Large writes whose writeback has not been started.
+struct Stream {
+    range: Range<u64>,
+    bytes: u64,
+}
+
+/// A change to an object's bytes or length.
+pub(crate) enum Edit<'a> {
+    Write { extents: &'a [Extent], data: &'a [u8], hidden: bool },
+    Alter(Alteration),
+}
+
+impl Object {
+    pub(crate) fn new(id: ObjectId, memo: Option<Memo>) -> Self {
+        Self { id, memo, body: OnceLock::new() }
+    }
+
+    pub(crate) fn memo(&self) -> Option<Memo> {
+        let Some(body) = self.body.get() else { return self.memo };
+        let &Body { length, visible_length, written, hidden_at, .. } = body.as_ref()?;
+        (visible_length < length).then_some(Memo { visible_length, written, hidden_at: hidden_at? })
+    }
+
+    pub(crate) fn is_missing(&self) -> bool {
+        matches!(self.body.get(), Some(None))
+    }
+
+    /// Comes before any of the calls below. Readers may race to it; the first one wins.
+    pub(crate) fn load(&self, store: &Store) -> io::Result<()> {
+        if self.body.get().is_none() {
+            let body = store.open_object(self.id)?.map(|file| Body::load(file, self.memo));
+            let _ = self.body.set(body.transpose()?);
+        }
+        Ok(())
+    }
+
+    fn body(&self) -> Option<&Body> {
+        self.body.get()?.as_ref()
+    }
+
+    fn body_mut(&mut self) -> Option<&mut Body> {
+        self.body.get_mut()?.as_mut()
+    }
+
+    pub(crate) fn open(&self) -> Option<&Arc<Open>> {
+        self.body().map(|body| &body.open)
+    }
+
+    pub(crate) fn length(&self) -> u64 {
+        self.body().map_or(0, |body| body.length)
+    }
+
+    pub(crate) fn stat(&self) -> io::Result<ObjectStat> {
+        let Some(body) = self.body() else { return Ok(ObjectStat::default()) };
+        let stat = body.open.file.stat()?;
+        Ok(ObjectStat {
+            length: stat.length,
+            visible_length: body.visible_length.min(stat.length),
+            blocks: stat.blocks,
+            written: body.written,
+        })
+    }
+
+    /// Returns how much of `buffer` was filled. `UnexpectedEof` means that the file was cut
+    /// behind the server's back.
+    pub(crate) fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        let Some(body) = self.body() else { return Ok(0) };
+        let part = body.within(buffer, offset);
+        body.open.file.read(part, offset).map(|()| part.len())
+    }
+
+    /// Like [`Object::read`], but needs no `load` and never blocks; `None` if it would have to.
+    pub(crate) fn read_cached(&self, buffer: &mut [u8], offset: u64) -> Option<usize> {
+        let Some(body) = self.body.get()? else { return Some(0) };
+        let part = body.within(buffer, offset);
+        (part.is_empty() || body.open.file.read_cached(part, offset)).then_some(part.len())
+    }
+
+    pub(crate) fn seek(&self, offset: u64, hole: bool) -> io::Result<Option<u64>> {
+        let found = match self.body() {
+            Some(body) if offset < body.length => body.open.file.seek(offset, hole)?,
+            _ => None,
+        };
+        Ok(found.or(hole.then_some(offset)))
+    }
+
+    /// Applies `edit`, whose offsets are valid. After a failure, any part of it may have landed.
+    pub(crate) fn edit(
+        &mut self,
+        store: &Store,
+        edit: &Edit<'_>,
+        time: Option<Timestamp>,
+    ) -> io::Result<ObjectStat> {
+        let creates = !matches!(edit, Edit::Alter(Alteration::Cut(_) | Alteration::Punch { .. }));
+        if creates && self.is_missing() {
+            self.body = OnceLock::from(Some(Body::new(store.create_object(self.id)?)));
+        }
+        let Some(body) = self.body_mut() else { return Ok(ObjectStat::default()) };
+        let edited = match *edit {
+            Edit::Write { extents, data, hidden } => body.write(extents, data, hidden),
+            Edit::Alter(how) => body.alter(how),
+        };
+        body.open.changes.fetch_add(1, Ordering::AcqRel);
+        if let Some(time) = time {
+            body.written = body.written.max(time);
+        }
+        let stat = self.stat()?;
+        if let Some(body) = self.body_mut() {
+            (body.length, body.visible_length) = (stat.length, stat.visible_length);
+        }
+        edited.map(|()| stat)
+    }
+
+    /// What a stream of writes has left dirty, once it is worth sending to the disk.
+    pub(crate) fn take_writeback(&mut self) -> Option<(Arc<Open>, Range<u64>)> {
+        let body = self.body_mut()?;
+        let stream = body.stream.as_mut()?;
+        let Range { start, end } = stream.range;
+        (stream.bytes.min(end - start) >= WRITEBACK_BYTES).then(|| {
+            *stream = Stream { range: end..end, bytes: 0 };
+            (body.open.clone(), start..end)
+        })
+    }
+
+    pub(crate) fn destroy(&mut self, store: &Store) -> io::Result<()> {
+        store.remove_object(self.id)?;
+        self.body = OnceLock::from(None);
+        Ok(())
+    }
+}
+
+impl Body {
+    fn new(file: ObjectFile) -> Self {
+        Self {
+            open: Arc::new(Open { file, changes: AtomicU64::new(1), synced: Arc::default() }),
+            length: 0,
+            visible_length: 0,
+            written: Timestamp::default(),
+            hidden_at: None,
+            stream: None,
+        }
+    }
+
+    fn load(file: ObjectFile, memo: Option<Memo>) -> io::Result<Self> {
+        let stat = file.stat()?;
+        Ok(Self {
+            length: stat.length,
+            visible_length: memo.map_or(stat.length, |memo| memo.visible_length.min(stat.length)),
+            written: memo.map_or(stat.modified, |memo| memo.written),
+            hidden_at: memo.map(|memo| memo.hidden_at),
+            ..Self::new(file)
+        })
+    }
+
+    /// The part of a buffer for `offset` that lies before the object's end.
+    fn within<'a>(&self, buffer: &'a mut [u8], offset: u64) -> &'a mut [u8] {
+        let length = self.length.saturating_sub(offset).min(buffer.len() as u64);
+        &mut buffer[..length as usize]
+    }
+
+    fn write(&mut self, extents: &[Extent], mut data: &[u8], hidden: bool) -> io::Result<()> {
+        let end = extents.iter().filter(|e| e.length > 0).map(Extent::end).max().unwrap_or(0);
+        if hidden && end > self.visible_length {
+            self.hidden_at = Some(Instant::now());
+        }
+        for extent in extents {
+            let part =
+                data.split_off(..extent.length as usize).ok_or(io::ErrorKind::InvalidInput)?;
+            self.open.file.write(part, extent.offset)?;
+            if part.len() >= STREAM_WRITE_BYTES {
+                let start = extent.offset;
+                let stream = self.stream.get_or_insert(Stream { range: start..start, bytes: 0 });
+                stream.range.end = stream.range.end.max(extent.end());
+                stream.bytes += part.len() as u64;
+            }
+        }
+        if !hidden {
+            self.visible_length = self.visible_length.max(end);
+        }
+        Ok(())
+    }
+
+    fn alter(&mut self, how: Alteration) -> io::Result<()> {
+        let file = &self.open.file;
+        match how {
+            Alteration::Extend(length) => {
+                if length > self.length {
+                    file.set_length(length)?;
+                }
+                self.visible_length = self.visible_length.max(length);
+                Ok(())
+            }
+            Alteration::Cut(length) if length > self.length => Ok(()),
+            // Also at the same length, which frees space that was reserved past it.
+            Alteration::Cut(length) => {
+                self.stream = None;
+                file.set_length(length)
+            }
+            Alteration::Allocate { offset, length } => file.allocate(offset..offset + length),
+            Alteration::Punch { offset, length } => {
+                file.punch(offset..offset + length, self.length)
+            }
+        }
+    }
+}

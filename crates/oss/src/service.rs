@@ -1,0 +1,235 @@
+//! Requests: what they must pass, and in which order.
+//!
+//! A request first catches up with the roster, then gets its payload or buffer, and only then
+//! takes the object's lock, under which its session is checked. So nobody waits for the network
+//! while holding a lock, and whoever takes the lock with a newer epoch sees the last write of an
+//! evicted client.
+
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Waker};
+
+use plait_net::{Request, Service};
+use plait_proto::oss::{
+    Alter, Alteration, Destroy, ObjectRef, ObjectStat, Pass, Read, Seek, Stat, Write,
+};
+use plait_proto::{Call, FsError, FsResult, Tag, TargetId, Timestamp};
+use rustc_hash::FxHashMap;
+use tokio::sync::OwnedSemaphorePermit;
+
+use crate::calls::ObjectCall;
+use crate::fence::{Fence, Verdict};
+use crate::object::{Edit, Object, Open};
+use crate::target::Target;
+
+/// Copying or checksumming up to this much costs less than waking another thread to do it.
+const INLINE_BYTES: u64 = 64 << 10;
+
+pub(crate) struct Objects {
+    pub(crate) fence: Arc<Fence>,
+    /// Set once the MDS has given them their indexes.
+    pub(crate) targets: OnceLock<FxHashMap<TargetId, Arc<Target>>>,
+}
+
+/// A request that a target has admitted.
+struct Visit {
+    fence: Arc<Fence>,
+    target: Arc<Target>,
+    pass: Pass,
+    _permit: OwnedSemaphorePermit,
+}
+
+/// Takes the value out of a result, or answers the request with its error and returns.
+macro_rules! or_fail {
+    ($request:expr, $result:expr) => {
+        match $result {
+            Ok(value) => value,
+            Err(error) => return $request.fail(error),
+        }
+    };
+}
+
+impl Service for Objects {
+    fn handle(self: Arc<Self>, request: Request) {
+        match request.op() {
+            Read::OP => self.start(request, Visit::read),
+            Write::OP => self.start(request, Visit::write),
+            Alter::OP => self.start(request, Visit::alter),
+            Stat::OP => self.start(request, Visit::stat),
+            Seek::OP => self.start(request, Visit::seek),
+            Destroy::OP => self.start(request, Visit::destroy),
+            other => request.fail(FsError::UnknownOperation(other)),
+        }
+    }
+}
+
+impl Objects {
+    fn start<C: ObjectCall, F: Future<Output = ()> + Send + 'static>(
+        &self,
+        request: Request,
+        serve: fn(Visit, Request, C) -> F,
+    ) {
+        let call = or_fail!(request, request.decode::<C>());
+        or_fail!(request, call.check(request.connection().role()));
+        let (pass, id) = call.route();
+        let target = self.targets.get().and_then(|targets| targets.get(&id));
+        let target = or_fail!(request, target.ok_or(FsError::UnknownTarget(id))).clone();
+        let _permit = or_fail!(request, target.admit());
+        let visit = Visit { fence: self.fence.clone(), target, pass, _permit };
+
+        let small = call.payload_bytes() <= INLINE_BYTES;
+        let mut work = Box::pin(async move {
+            or_fail!(request, visit.fence.catch_up(pass.epoch).await);
+            serve(visit, request, call).await;
+        });
+        // Most small requests reach a disk thread, or their end, without waiting: they need no
+        // task. One that waits is polled again by its task, which gives it a real waker.
+        if !small || work.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
+            tokio::spawn(work);
+        }
+    }
+}
+
+impl Visit {
+    /// Runs `work` on a disk thread.
+    fn on_disk(self, work: impl FnOnce(&Self) + Send + 'static) {
+        self.target.clone().io.spawn(move || work(&self));
+    }
+
+    /// Checks, under the object's lock, that the caller may look at it.
+    fn inspect(&self, object: &Object, wanted: &ObjectRef) -> FsResult<()> {
+        self.fence.admit(self.pass.session)?;
+        self.target.load(object, wanted)
+    }
+
+    /// Applies a change at most once, under the object's lock.
+    fn edit(
+        &self,
+        object: &mut Object,
+        wanted: &ObjectRef,
+        tag: Tag,
+        edit: &Edit<'_>,
+        time: Option<Timestamp>,
+    ) -> FsResult<ObjectStat> {
+        let verdict = self.fence.begin(self.pass.session, tag)?;
+        self.target.load(object, wanted)?;
+        let blame = self.target.blame(wanted.id);
+        if verdict == Verdict::AlreadyApplied {
+            return object.stat().map_err(blame);
+        }
+        let stat = object.edit(&self.target.store, edit, time).map_err(blame)?;
+        self.fence.applied(self.pass.session, tag);
+        if stat.length == 0 && matches!(edit, Edit::Alter(Alteration::Cut(_))) {
+            self.target.forgive(wanted.id);
+        }
+        Ok(stat)
+    }
+
+    async fn read(self, request: Request, call: Read) {
+        let Read { object: wanted, extent, .. } = call;
+        let mut buffer = or_fail!(request, request.buffer(extent.length as usize).await);
+        let object = or_fail!(request, self.target.object(wanted.id)).read_owned().await;
+        if u64::from(extent.length) <= INLINE_BYTES
+            && object.length() >= wanted.min_length
+            && let Some(filled) = object.read_cached(&mut buffer, extent.offset)
+        {
+            or_fail!(request, self.fence.admit(self.pass.session));
+            drop(object);
+            buffer.truncate(filled);
+            return request.reply_buffer::<Read>(&(), buffer);
+        }
+        self.on_disk(move |visit| {
+            or_fail!(request, visit.inspect(&object, &wanted));
+            let filled = object.read(&mut buffer, extent.offset);
+            drop(object);
+            buffer.truncate(or_fail!(request, filled.map_err(visit.target.blame(wanted.id))));
+            request.reply_buffer::<Read>(&(), buffer);
+        });
+    }
+
+    async fn write(self, mut request: Request, call: Write) {
+        let data = or_fail!(request, request.payload().await);
+        if data.len() as u64 != call.payload_bytes() {
+            return request.fail(FsError::BadMessage);
+        }
+        let mut object = or_fail!(request, self.target.object(call.object.id)).write_owned().await;
+        self.on_disk(move |visit| {
+            let edit = Edit::Write { extents: &call.extents, data: &data, hidden: call.hidden };
+            let result = visit.edit(&mut object, &call.object, call.tag, &edit, call.time);
+            let writeback = object.take_writeback();
+            drop((object, data));
+            request.reply::<Write>(result);
+            if let Some((open, range)) = writeback {
+                open.file.start_writeback(range);
+            }
+        });
+    }
+
+    async fn alter(self, request: Request, call: Alter) {
+        let Alter { tag, object: wanted, how, time, .. } = call;
+        let handle = or_fail!(request, self.target.object(wanted.id));
+        let mut object = handle.clone().write_owned().await;
+        if !matches!(how, Alteration::Cut(_)) {
+            return self.on_disk(move |visit| {
+                let result = visit.edit(&mut object, &wanted, tag, &Edit::Alter(how), time);
+                drop(object);
+                request.reply::<Alter>(result);
+            });
+        }
+        // A repeat syncs too, so it succeeds only if the first did.
+        let wanted = ObjectRef { min_length: 0, ..wanted };
+        self.durably::<Alter>(request, wanted, move |visit| {
+            let stat = visit.edit(&mut object, &wanted, tag, &Edit::Alter(how), time)?;
+            Ok((stat, object.open().cloned()))
+        })
+        .await;
+        drop(handle);
+    }
+
+    async fn stat(self, request: Request, call: Stat) {
+        let wanted = ObjectRef { min_length: 0, ..call.object };
+        let handle = or_fail!(request, self.target.object(wanted.id));
+        let object = handle.clone().read_owned().await;
+        let look = move |visit: &Self| {
+            visit.inspect(&object, &wanted)?;
+            Ok((object.stat().map_err(visit.target.blame(wanted.id))?, object.open().cloned()))
+        };
+        if call.sync {
+            self.durably::<Stat>(request, wanted, look).await;
+        } else {
+            self.on_disk(move |visit| request.reply::<Stat>(look(visit).map(|(stat, _)| stat)));
+        }
+        drop(handle);
+    }
+
+    /// Answers with what `work` found, once that is durable. The sync begins after `work` has
+    /// let go of the object, so writes go on meanwhile, and the answer does not count them.
+    async fn durably<C: Call<Reply = ObjectStat>>(
+        self,
+        request: Request,
+        wanted: ObjectRef,
+        work: impl FnOnce(&Self) -> FsResult<(ObjectStat, Option<Arc<Open>>)> + Send + 'static,
+    ) {
+        let target = self.target.clone();
+        let done = target.io.run(move || work(&self).map(|found| (self, found))).await;
+        let (_visit, (stat, open)) = or_fail!(request, done.unwrap_or(Err(FsError::Busy)));
+        if let Some(open) = open {
+            or_fail!(request, target.sync(wanted.id, open).await);
+        }
+        request.reply::<C>(Ok(stat));
+    }
+
+    async fn seek(self, request: Request, call: Seek) {
+        let object = or_fail!(request, self.target.object(call.object.id)).read_owned().await;
+        self.on_disk(move |visit| {
+            or_fail!(request, visit.inspect(&object, &call.object));
+            let found = object.seek(call.offset, call.hole);
+            drop(object);
+            request.reply::<Seek>(found.map_err(visit.target.blame(call.object.id)));
+        });
+    }
+
+    async fn destroy(self, request: Request, call: Destroy) {
+        let allowed = || self.fence.admit(self.pass.session);
+        request.reply::<Destroy>(self.target.destroy(&call.objects, allowed).await);
+    }
+}

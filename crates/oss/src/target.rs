@@ -1,0 +1,216 @@
+//! A target while it is served: its objects, its threads, and what is durable on it.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+use plait_proto::oss::ObjectRef;
+use plait_proto::{FsError, FsResult, ObjectId, TargetId};
+use rustc_hash::FxHashMap;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::Instant;
+
+use crate::Error;
+use crate::cache::{Cache, Handle};
+use crate::disk::{self, Pool, Store};
+use crate::object::{Object, Open};
+
+/// Requests that a target works on or queues; more get `Busy`. It bounds the disk threads' queues,
+/// and the payloads that wait in them to 2 GiB.
+const MAX_REQUESTS: u32 = 2048;
+/// A disk that has lost the writes of this many objects is not believed again.
+const MAX_FAILED_OBJECTS: usize = 65_536;
+
+pub(crate) struct Target {
+    id: TargetId,
+    pub(crate) store: Arc<Store>,
+    pub(crate) io: Pool,
+    /// Apart from `io`, so that reads and writes do not queue behind a crowd of slow syncs.
+    syncs: Pool,
+    cache: Cache,
+    requests: Arc<Semaphore>,
+    buckets: Box<[Bucket]>,
+    /// Failed syncs. The kernel reports one once and calls the pages clean, so another try would
+    /// succeed without the data.
+    failed: Mutex<FxHashMap<ObjectId, FsError>>,
+}
+
+/// How durable the names in one subdirectory are.
+struct Bucket {
+    /// How many syncs have begun.
+    begun: AtomicU64,
+    /// The number of the last sync, or how it failed, for good. Held through a sync.
+    ended: Arc<tokio::sync::Mutex<FsResult<u64>>>,
+}
+
+impl Target {
+    pub(crate) fn new(id: TargetId, store: Arc<Store>, open_files: usize) -> Self {
+        let bucket = |_| Bucket {
+            begun: AtomicU64::new(0),
+            ended: Arc::new(tokio::sync::Mutex::new(Ok(0))),
+        };
+        Self {
+            id,
+            store,
+            io: Pool::new("plait-disk"),
+            syncs: Pool::new("plait-sync"),
+            cache: Cache::new(open_files),
+            requests: Arc::new(Semaphore::new(MAX_REQUESTS as usize)),
+            buckets: (0..=u8::MAX).map(bucket).collect(),
+            failed: Mutex::default(),
+        }
+    }
+
+    /// To be held until a request has no more to do with the disk.
+    pub(crate) fn admit(&self) -> FsResult<OwnedSemaphorePermit> {
+        self.requests.clone().try_acquire_owned().map_err(|_| FsError::Busy)
+    }
+
+    /// Admits no more requests, waits for those it has, and syncs.
+    pub(crate) async fn close(&self) -> Result<(), Error> {
+        let all = self.requests.acquire_many(MAX_REQUESTS).await;
+        self.requests.close();
+        drop(all);
+        let store = self.store.clone();
+        disk::offload(move || store.close()).await?
+    }
+
+    pub(crate) fn object(&self, id: ObjectId) -> FsResult<Handle> {
+        let (object, evicted) = self.cache.get(id, Instant::now)?;
+        if let Some(evicted) = evicted {
+            self.io.spawn(move || drop(evicted));
+        }
+        Ok(object)
+    }
+
+    /// Loads the object, and refuses one that has lost data.
+    pub(crate) fn load(&self, object: &Object, wanted: &ObjectRef) -> FsResult<()> {
+        object.load(&self.store).map_err(self.blame(wanted.id))?;
+        if object.length() < wanted.min_length {
+            let (length, known) = (object.length(), wanted.min_length);
+            let path = self.store.path_of(wanted.id);
+            tracing::error!("{}: it has {length} bytes, and had {known}", path.display());
+            return Err(FsError::ObjectLost(self.id));
+        }
+        Ok(())
+    }
+
+    /// Turns a disk's error into the caller's, and logs what the caller cannot be told.
+    pub(crate) fn blame(&self, id: ObjectId) -> impl FnOnce(io::Error) -> FsError {
+        move |error| match error.kind() {
+            io::ErrorKind::StorageFull => FsError::NoSpace,
+            io::ErrorKind::QuotaExceeded => FsError::QuotaExceeded,
+            io::ErrorKind::FileTooLarge => FsError::FileTooLarge,
+            io::ErrorKind::Unsupported => FsError::Unsupported,
+            kind => {
+                tracing::error!("{}: {error}", self.store.path_of(id).display());
+                match kind {
+                    io::ErrorKind::UnexpectedEof => FsError::ObjectLost(self.id),
+                    _ if is_out_of_descriptors(&error) => FsError::Busy,
+                    _ => FsError::Disk,
+                }
+            }
+        }
+    }
+
+    /// Makes the changes that have finished durable, and the object's name with them. The caller
+    /// keeps the object's handle, so that nobody syncs the file through another descriptor.
+    pub(crate) async fn sync(self: &Arc<Self>, id: ObjectId, open: Arc<Open>) -> FsResult<()> {
+        let wanted = open.changes.load(Ordering::Acquire);
+        let mut synced = open.synced.clone().lock_owned().await;
+        self.check_not_failed(id)?;
+        if *synced >= wanted {
+            return Ok(());
+        }
+        let target = self.clone();
+        let sync_data = move || {
+            let changes = open.changes.load(Ordering::Acquire);
+            let result = open.file.sync().map_err(|error| target.remember_failure(id, error));
+            (synced, result.map(|()| changes))
+        };
+        let changes;
+        (synced, changes) = self.syncs.run(sync_data).await.ok_or(FsError::Busy)?;
+        let changes = changes?;
+        if *synced == 0 {
+            self.sync_name(id).await?;
+        }
+        *synced = changes;
+        Ok(())
+    }
+
+    fn check_not_failed(&self, id: ObjectId) -> FsResult<()> {
+        let failed = self.failed.lock();
+        match failed.get(&id) {
+            Some(error) => Err(error.clone()),
+            None if failed.len() >= MAX_FAILED_OBJECTS => Err(FsError::Disk),
+            None => Ok(()),
+        }
+    }
+
+    fn remember_failure(&self, id: ObjectId, error: io::Error) -> FsError {
+        let path = self.store.path_of(id);
+        tracing::error!("{}: a sync failed, so recent writes may be lost: {error}", path.display());
+        let error = self.blame(id)(error);
+        self.failed.lock().insert(id, error.clone());
+        error
+    }
+
+    /// For an object that has no data left to have lost.
+    pub(crate) fn forgive(&self, id: ObjectId) {
+        let mut failed = self.failed.lock();
+        if failed.len() < MAX_FAILED_OBJECTS {
+            failed.remove(&id);
+        }
+    }
+
+    /// Syncs the directory of `id`, unless a sync that began after this call has done so.
+    async fn sync_name(self: &Arc<Self>, id: ObjectId) -> FsResult<()> {
+        let bucket = Store::bucket(id);
+        let state = &self.buckets[usize::from(bucket)];
+        let too_early = state.begun.load(Ordering::SeqCst);
+        let mut ended = state.ended.clone().lock_owned().await;
+        if ended.clone()? > too_early {
+            return Ok(());
+        }
+        let number = state.begun.fetch_add(1, Ordering::SeqCst) + 1;
+        let target = self.clone();
+        let sync = move || {
+            match target.store.sync_bucket(bucket).map_err(target.blame(id)) {
+                // The directory could not be opened, so no failure was used up.
+                Err(FsError::Busy) => return Err(FsError::Busy),
+                result => *ended = result.map(|()| number),
+            }
+            ended.clone().map(drop)
+        };
+        self.syncs.run(sync).await.ok_or(FsError::Busy)?
+    }
+
+    /// Deletes the objects, durably. `allowed` is asked under the lock of each.
+    pub(crate) async fn destroy(
+        self: &Arc<Self>,
+        ids: &[ObjectId],
+        allowed: impl Fn() -> FsResult<()>,
+    ) -> FsResult<()> {
+        for &id in ids {
+            let mut object = self.object(id)?.write_owned().await;
+            allowed()?;
+            let target = self.clone();
+            let destroy = move || object.destroy(&target.store).map_err(target.blame(id));
+            self.io.run(destroy).await.ok_or(FsError::Busy)??;
+            self.forgive(id);
+            self.cache.forget(id);
+        }
+        let buckets: BTreeMap<_, _> = ids.iter().map(|&id| (Store::bucket(id), id)).collect();
+        for id in buckets.into_values() {
+            self.sync_name(id).await?;
+        }
+        Ok(())
+    }
+}
+
+fn is_out_of_descriptors(error: &io::Error) -> bool {
+    use rustix::io::Errno;
+    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
+}
