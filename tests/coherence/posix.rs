@@ -1,0 +1,123 @@
+//! The rest of POSIX and Linux, across two mounts.
+
+use std::fs::{self, File, FileTimes, OpenOptions};
+use std::io::ErrorKind;
+use std::os::unix::fs::symlink;
+use std::time::{Duration, SystemTime};
+
+use plait_harness::{Cmd, NOBODY, require, require_root};
+
+use crate::{NARROW_STRIPES, cluster, maps_without_page_cache, script, set_layout};
+
+fn check(options: &str, name: &str) {
+    script(&cluster().options(options).start(), name, &[]);
+}
+
+#[test]
+fn permissions() {
+    if require_root() {
+        check("", "permissions");
+    }
+}
+
+#[test]
+fn permissions_with_page_cache() {
+    if require_root() {
+        check("page_cache", "permissions");
+    }
+}
+
+#[test]
+fn metadata() {
+    check("", "metadata");
+}
+
+#[test]
+fn contents() {
+    check("", "contents");
+}
+
+#[test]
+fn contents_in_narrow_stripes() {
+    let cluster = cluster().oss(4).start();
+    set_layout(&cluster, &cluster.mount(0), NARROW_STRIPES);
+    script(&cluster, "contents", &[]);
+}
+
+#[test]
+fn contents_with_page_cache() {
+    check("page_cache", "contents");
+}
+
+#[test]
+fn mapping() {
+    if require(maps_without_page_cache(), "Linux 6.6") {
+        check("", "mapping");
+    }
+}
+
+#[test]
+fn mapping_with_page_cache() {
+    check("page_cache", "mapping");
+}
+
+#[test]
+fn locks() {
+    check("", "locks");
+}
+
+#[test]
+fn limits() {
+    check("", "limits");
+}
+
+#[test]
+fn read_only_mount_follows_and_changes_nothing() {
+    let mut cluster = cluster().mounts(1).start();
+    cluster.replan(|plan| plan.mounts(2).options("ro"));
+    cluster.up();
+    let (writable, file) = (cluster.mount(0).join("f"), cluster.mount(1).join("f"));
+    for text in ["first", "second"] {
+        fs::write(&writable, text).unwrap();
+        assert_eq!(fs::read_to_string(&file).unwrap(), text);
+    }
+    let long_ago = SystemTime::UNIX_EPOCH + Duration::from_secs(1000);
+    let times = FileTimes::new().set_accessed(long_ago);
+    File::open(&writable).unwrap().set_times(times).unwrap();
+    let other = cluster.mount(1).join("g");
+    for attempt in [
+        OpenOptions::new().write(true).open(&file).map(drop),
+        File::open(&file).unwrap().set_times(times),
+        fs::write(&other, ""),
+        fs::create_dir(&other),
+        symlink("f", &other),
+        fs::rename(&file, &other),
+        fs::remove_file(&file),
+    ] {
+        assert_eq!(attempt.unwrap_err().kind(), ErrorKind::ReadOnlyFilesystem);
+    }
+    // The kernel lets an ioctl through, so the mount has to refuse it.
+    cluster.plait(["setstripe", "-c", "1"]).arg(cluster.mount(1)).fails();
+    assert_eq!(fs::read(&file).unwrap(), b"second");
+    // Whatever the mount still had to report, it has by the time it stops.
+    cluster.down();
+    cluster.up();
+    assert_eq!(fs::metadata(&writable).unwrap().accessed().unwrap(), long_ago);
+}
+
+#[test]
+fn setuid_and_devices_work_only_if_asked_for() {
+    if !require_root() {
+        return;
+    }
+    let mut cluster = cluster().mounts(1).start();
+    cluster.replan(|plan| plan.mounts(2).options("suid,dev"));
+    cluster.up();
+    let make = "cp /usr/bin/id id; chown 1 id; chmod 4755 id; mknod null c 1 3";
+    Cmd::shell(make).dir(cluster.mount(0)).ok();
+    let user = |mount| Cmd::new(cluster.mount(mount).join("id")).arg("-u").user(NOBODY).ok();
+    assert_eq!([user(0), user(1)], ["65534\n", "1\n"]);
+    let open = |mount| File::open(cluster.mount(mount).join("null"));
+    assert_eq!(open(0).unwrap_err().kind(), ErrorKind::PermissionDenied);
+    open(1).unwrap();
+}

@@ -1,0 +1,259 @@
+"""fcntl, open-file-description and flock locks between two mounts."""
+
+import errno
+import fcntl
+import os
+import signal
+import struct
+import sys
+from collections.abc import Callable
+from fcntl import F_OFD_SETLK, F_OFD_SETLKW, F_RDLCK, F_SETLK, F_SETLKW, F_UNLCK, F_WRLCK
+from functools import partial
+from pathlib import Path
+
+from cases import (
+    Child,
+    case,
+    eventually,
+    expect,
+    main,
+    refused,
+    rw,
+    shared_numbers,
+    together,
+)
+
+FLOCK = struct.Struct("hhqqi4x")
+# Long enough for a lock that was wrongly granted to show.
+WHILE = 0.2
+
+
+def lock(fd: int, command: int, kind: int, start: int = 0, length: int = 0) -> None:
+    fcntl.fcntl(fd, command, FLOCK.pack(kind, os.SEEK_SET, start, length, 0))
+
+
+def blocker(path: Path, kind: int, start: int = 0, length: int = 0) -> tuple[int, ...] | None:
+    """What F_GETLK tells another process: the kind, start, length and pid of a lock."""
+
+    def ask() -> tuple[int, ...] | None:
+        question = FLOCK.pack(kind, os.SEEK_SET, start, length, 0)
+        found, _, *rest = FLOCK.unpack(fcntl.fcntl(rw(path), fcntl.F_GETLK, question))
+        return None if found == F_UNLCK else (found, *rest)
+
+    answer: tuple[int, ...] | None = Child(ask).result()
+    return answer
+
+
+def is_free(path: Path, kind: int, start: int = 0, length: int = 0) -> bool:
+    def attempt() -> bool:
+        try:
+            lock(rw(path), F_SETLK, kind, start, length)
+        except BlockingIOError:
+            return False
+        return True
+
+    return bool(Child(attempt).result())
+
+
+def by_fcntl(fd: int, kind: int) -> None:
+    lock(fd, F_SETLKW, kind)
+
+
+def by_description(fd: int, kind: int) -> None:
+    lock(fd, F_OFD_SETLKW, kind)
+
+
+def by_flock(fd: int, kind: int) -> None:
+    fcntl.flock(fd, {F_WRLCK: fcntl.LOCK_EX, F_RDLCK: fcntl.LOCK_SH, F_UNLCK: fcntl.LOCK_UN}[kind])
+
+
+Locker = Callable[[int, int], None]
+LOCKERS: list[Locker] = [by_fcntl, by_description, by_flock]
+
+
+def take(locker: Locker, path: Path, kind: int = F_WRLCK) -> None:
+    locker(rw(path), kind)
+
+
+@case
+def ranges_conflict_split_and_merge(a: Path, b: Path) -> None:
+    fd = rw(a / "f")
+    lock(fd, F_SETLK, F_WRLCK, 100, 100)
+    lock(fd, F_SETLK, F_RDLCK, 120, 10)
+    lock(fd, F_SETLK, F_UNLCK, 150, 10)
+    lock(fd, F_SETLK, F_RDLCK, 1 << 50)
+    offsets = [99, 100, 119, 120, 129, 130, 149, 150, 159, 160, 199, 200, 1 << 60]
+    for kind, wanted in (
+        (F_RDLCK, [99, 120, 129, 150, 159, 200, 1 << 60]),
+        (
+            F_WRLCK,
+            [99, 150, 159, 200],
+        ),
+    ):
+        expect([n for n in offsets if is_free(b / "f", kind, n, 1)], wanted, f"free for {kind}")
+    lock(fd, F_SETLK, F_WRLCK, 120, 40)
+    expect(blocker(a / "f", F_RDLCK), (F_WRLCK, 100, 100, os.getpid()), "the merged lock")
+
+
+@case
+def asking_who_holds_a_lock(a: Path, b: Path) -> None:
+    fd = rw(a / "f")
+    expect(blocker(b / "f", F_WRLCK), None, "at first")
+    lock(fd, F_SETLK, F_RDLCK, 10)
+    expect(blocker(b / "f", F_RDLCK), None, "a reader beside a reader")
+    expect(blocker(b / "f", F_WRLCK, 0, 10), None, "before the range")
+    # A pid means nothing on another node.
+    expect((blocker(b / "f", F_WRLCK) or ())[:3], (F_RDLCK, 10, 0), "from the other mount")
+    expect(blocker(a / "f", F_WRLCK), (F_RDLCK, 10, 0, os.getpid()), "from the same mount")
+
+
+@case
+def any_close_frees_fcntl_locks(a: Path, b: Path) -> None:
+    fd = rw(a / "f")
+    for _ in range(20):
+        lock(fd, F_SETLK, F_WRLCK)
+        expect(is_free(a / "f", F_RDLCK), False, "while held")
+        expect(is_free(b / "f", F_RDLCK), False, "after another process closed the file")
+        os.close(rw(a / "f"))
+        expect(is_free(b / "f", F_WRLCK), True, "after the holder closed another descriptor")
+
+
+@case
+def description_locks_belong_to_the_description(a: Path, b: Path) -> None:
+    holder, near, far = rw(a / "f"), rw(a / "f"), rw(b / "f")
+    lock(holder, F_OFD_SETLK, F_WRLCK)
+    copy = os.dup(holder)
+    os.close(holder)
+    os.close(rw(a / "f"))
+    for fd in near, far:
+        for command in F_OFD_SETLK, F_SETLK:
+            with refused(errno.EAGAIN):
+                lock(fd, command, F_RDLCK)
+    os.close(copy)
+    lock(far, F_OFD_SETLKW, F_WRLCK)
+
+
+@case
+def flock_is_shared_and_apart_from_fcntl(a: Path, b: Path) -> None:
+    first, second = rw(a / "f"), rw(b / "f")
+    fcntl.flock(first, fcntl.LOCK_SH)
+    fcntl.flock(second, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    expect(is_free(b / "f", F_WRLCK), True, "an fcntl lock beside flocks")
+    fcntl.flock(second, fcntl.LOCK_UN)
+    fcntl.flock(first, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    os.close(os.dup(first))
+    for fd in second, rw(a / "f"):
+        with refused(errno.EAGAIN):
+            fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+
+@case
+def flock_is_free_once_closed(a: Path, b: Path) -> None:
+    """HDF5 does this at every open, and does not try twice."""
+    for mount in [a, b, b, a] * 100:
+        fd = rw(mount / "f")
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        os.close(fd)
+
+
+@case
+def waiters_wake_in_the_end(a: Path, b: Path) -> None:
+    for locker in LOCKERS:
+        fd = rw(a / locker.__name__)
+        locker(fd, F_WRLCK)
+        waiters = [Child(take, locker, mount / locker.__name__) for mount in (b, a, b)]
+        expect(waiters[0].ends_within(WHILE), False, f"granted while held, {locker.__name__}")
+        locker(fd, F_UNLCK)
+        for waiter in waiters:
+            waiter.result()
+
+
+@case
+def death_frees_locks_and_waits(a: Path, b: Path) -> None:
+    def hold(locker: Locker, path: Path) -> None:
+        take(locker, path)
+        held[0] = 1
+        signal.pause()
+
+    held = shared_numbers(1)
+    for locker in LOCKERS:
+        held[0] = 0
+        holder = Child(hold, locker, a / "f")
+        eventually(lambda: held[0] == 1, "the lock is taken")
+        doomed, heir = Child(take, locker, b / "f"), Child(take, locker, b / "f")
+        expect(doomed.ends_within(WHILE), False, f"granted while held, {locker.__name__}")
+        doomed.kill()
+        holder.kill()
+        heir.result()
+
+
+@case
+def signals_interrupt_waits(a: Path, b: Path) -> None:
+    def give_up(*_: object) -> None:
+        raise TimeoutError(errno.ETIMEDOUT, "the signal's handler ran")
+
+    def wait(locker: Locker, path: Path) -> None:
+        fd = rw(path)
+        signal.signal(signal.SIGALRM, give_up)
+        # The short ones race with the request on its way to the MDS.
+        for delay in [WHILE] + [n / 20_000 for n in range(1, 30)]:
+            with refused(errno.ETIMEDOUT):
+                # Repeating, since Python may miss a signal that comes just before the call.
+                signal.setitimer(signal.ITIMER_REAL, delay, 1)
+                locker(fd, F_WRLCK)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        gave_up[0] = 1
+        signal.pause()
+
+    gave_up = shared_numbers(1)
+    for locker in LOCKERS:
+        gave_up[0], fd = 0, rw(a / locker.__name__)
+        locker(fd, F_WRLCK)
+        waiter = Child(wait, locker, b / locker.__name__)
+        while not gave_up[0]:
+            if waiter.ends_within(0.01):
+                waiter.result()
+        # The waiter lives on, so a wait that was not withdrawn would now get the lock and keep it.
+        locker(fd, F_UNLCK)
+        locker(fd, F_WRLCK)
+        waiter.kill()
+
+
+@case
+def deadlock_is_refused(a: Path, b: Path) -> None:
+    def cross(mine: tuple[Path, int], theirs: tuple[Path, int], me: int, ready: memoryview) -> bool:
+        lock(rw(mine[0]), F_SETLK, F_WRLCK, mine[1], 1)
+        ready[me] = 1
+        eventually(lambda: all(ready), "everyone holds a lock")
+        try:
+            lock(rw(theirs[0]), F_SETLKW, F_WRLCK, theirs[1], 1)
+        except OSError as error:
+            expect(error.errno, errno.EDEADLK, "errno")
+            return True
+        return False
+
+    for ring in [("f", 0), ("f", 1)], [("f", 0), ("g", 0)], [("f", 0), ("g", 0), ("g", 5)]:
+        ready, jobs = shared_numbers(len(ring)), []
+        for me, (name, byte) in enumerate(ring):
+            mount, (next_name, next_byte) = (a, b)[me % 2], ring[(me + 1) % len(ring)]
+            held, wanted = (mount / name, byte), (mount / next_name, next_byte)
+            jobs.append(partial(cross, held, wanted, me, ready))
+        expect(sum(together(*jobs)), 1, f"refusals in the ring {ring}")
+
+
+@case
+def every_kind_guards_a_counter(a: Path, b: Path) -> None:
+    def count(locker: Locker, path: Path) -> None:
+        fd = rw(path)
+        for _ in range(100):
+            locker(fd, F_WRLCK)
+            os.pwrite(fd, b"%8d" % (int(os.pread(fd, 8, 0) or 0) + 1), 0)
+            locker(fd, F_UNLCK)
+
+    for locker in LOCKERS:
+        together(*(partial(count, locker, mount / locker.__name__) for mount in (a, b, a, b)))
+        expect(int((a / locker.__name__).read_bytes()), 400, locker.__name__)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
