@@ -17,7 +17,7 @@ use crate::frame::Remote;
 
 pub(crate) const BLOCK_BYTES: usize = MAX_PAYLOAD_BYTES;
 /// A block is handed out in runs of units, with one bit for each.
-const UNIT_BYTES: usize = BLOCK_BYTES / u64::BITS as usize;
+pub(crate) const UNIT_BYTES: usize = BLOCK_BYTES / u64::BITS as usize;
 
 /// Anonymous memory, page-aligned and zero at first.
 pub(crate) struct Mapping {
