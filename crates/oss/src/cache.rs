@@ -105,9 +105,12 @@ impl Shard {
 
 #[cfg(test)]
 mod tests {
-    use plait_proto::{Generation, Ino, StripeId, Timestamp};
+    use plait_proto::oss::Extent;
+    use plait_proto::{Generation, Ino, StripeId};
 
     use super::*;
+    use crate::disk::Store;
+    use crate::object::Edit;
 
     fn id(ino: u64) -> ObjectId {
         let stripe = StripeId { component: 0, index: 0 };
@@ -127,17 +130,29 @@ mod tests {
 
     #[test]
     fn a_hidden_length_outlives_its_descriptor_for_a_while() {
+        let dir = tempfile::tempdir().unwrap();
+        crate::format(dir.path(), None).unwrap();
+        let (store, _) = Store::open(dir.path()).unwrap();
         let cache = Cache::new(1);
-        let start = Instant::now();
-        let memo = Memo { visible_length: 7, written: Timestamp::default(), hidden_at: start };
-        cache.shard(id(1)).memos.insert(id(1), memo);
-        let visible_after = |age| {
-            (2..5).for_each(|ino| drop(cache.get(id(ino), || start + age).unwrap()));
-            let (object, _) = cache.get(id(1), || start + age).unwrap();
-            object.try_read().unwrap().memo().map(|memo| memo.visible_length)
+        let load = |ino, now| {
+            let object = cache.get(id(ino), || now).unwrap().0.try_write_owned().unwrap();
+            object.load(&store).unwrap();
+            object
         };
-        assert_eq!(visible_after(Duration::ZERO), Some(7));
-        assert_eq!(visible_after(HIDDEN_LIFE / 2), Some(7));
-        assert_eq!(visible_after(HIDDEN_LIFE), None);
+        let start = Instant::now();
+        for (offset, hidden) in [(0, false), (10, true)] {
+            let extents = &[Extent { offset, length: 2 }];
+            load(1, start)
+                .edit(&store, &Edit::Write { extents, data: b"ab", hidden }, None)
+                .unwrap();
+        }
+        let lengths_at = |now| {
+            drop(load(2, now));
+            let stat = load(1, now).stat().unwrap();
+            (stat.visible_length, stat.length)
+        };
+        assert_eq!(lengths_at(start), (2, 12));
+        assert_eq!(lengths_at(start + HIDDEN_LIFE / 2), (2, 12));
+        assert_eq!(lengths_at(Instant::now() + HIDDEN_LIFE), (12, 12));
     }
 }

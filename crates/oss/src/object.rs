@@ -27,8 +27,8 @@ pub(crate) struct Object {
 /// What the disk cannot tell of an object with a hidden length.
 #[derive(Clone, Copy)]
 pub(crate) struct Memo {
-    pub(crate) visible_length: u64,
-    pub(crate) written: Timestamp,
+    visible_length: u64,
+    written: Timestamp,
     pub(crate) hidden_at: Instant,
 }
 
@@ -176,10 +176,11 @@ impl Object {
         })
     }
 
-    pub(crate) fn destroy(&mut self, store: &Store) -> io::Result<()> {
-        store.remove_object(self.id)?;
+    /// Needs no `load`. Returns whether there was anything to destroy.
+    pub(crate) fn destroy(&mut self, store: &Store) -> io::Result<bool> {
+        let existed = store.remove_object(self.id)?;
         self.body = OnceLock::from(None);
-        Ok(())
+        Ok(existed)
     }
 }
 

@@ -39,17 +39,17 @@ pub(crate) struct Target {
 
 /// How durable the names in one subdirectory are.
 struct Bucket {
-    /// How many syncs have begun.
-    begun: AtomicU64,
-    /// The number of the last sync, or how it failed, for good. Held through a sync.
-    ended: Arc<tokio::sync::Mutex<FsResult<u64>>>,
+    /// Counts names made and removed, from 1: the last server may not have synced its own.
+    changes: AtomicU64,
+    /// The changes that are durable, or how a sync failed, for good. Held through a sync.
+    synced: Arc<tokio::sync::Mutex<FsResult<u64>>>,
 }
 
 impl Target {
     pub(crate) fn new(id: TargetId, store: Arc<Store>, open_files: usize) -> Self {
         let bucket = |_| Bucket {
-            begun: AtomicU64::new(0),
-            ended: Arc::new(tokio::sync::Mutex::new(Ok(0))),
+            changes: AtomicU64::new(1),
+            synced: Arc::new(tokio::sync::Mutex::new(Ok(0))),
         };
         Self {
             id,
@@ -134,7 +134,9 @@ impl Target {
         (synced, changes) = self.syncs.run(sync_data).await.ok_or(FsError::Busy)?;
         let changes = changes?;
         if *synced == 0 {
-            self.sync_name(id).await?;
+            // It may be new. Counted only now, so that objects nobody syncs cost others nothing.
+            self.bucket(id).changes.fetch_add(1, Ordering::AcqRel);
+            self.sync_names(id).await?;
         }
         *synced = changes;
         Ok(())
@@ -165,24 +167,26 @@ impl Target {
         }
     }
 
-    /// Syncs the directory of `id`, unless a sync that began after this call has done so.
-    async fn sync_name(self: &Arc<Self>, id: ObjectId) -> FsResult<()> {
-        let bucket = Store::bucket(id);
-        let state = &self.buckets[usize::from(bucket)];
-        let too_early = state.begun.load(Ordering::SeqCst);
-        let mut ended = state.ended.clone().lock_owned().await;
-        if ended.clone()? > too_early {
+    fn bucket(&self, id: ObjectId) -> &Bucket {
+        &self.buckets[usize::from(Store::bucket(id))]
+    }
+
+    /// Makes the changes counted so far in the directory of `id` durable.
+    async fn sync_names(self: &Arc<Self>, id: ObjectId) -> FsResult<()> {
+        let wanted = self.bucket(id).changes.load(Ordering::Acquire);
+        let mut synced = self.bucket(id).synced.clone().lock_owned().await;
+        if synced.clone()? >= wanted {
             return Ok(());
         }
-        let number = state.begun.fetch_add(1, Ordering::SeqCst) + 1;
         let target = self.clone();
         let sync = move || {
-            match target.store.sync_bucket(bucket).map_err(target.blame(id)) {
+            let changes = target.bucket(id).changes.load(Ordering::Acquire);
+            match target.store.sync_bucket(Store::bucket(id)).map_err(target.blame(id)) {
                 // The directory could not be opened, so no failure was used up.
                 Err(FsError::Busy) => return Err(FsError::Busy),
-                result => *ended = result.map(|()| number),
+                result => *synced = result.map(|()| changes),
             }
-            ended.clone().map(drop)
+            synced.clone().map(drop)
         };
         self.syncs.run(sync).await.ok_or(FsError::Busy)?
     }
@@ -197,14 +201,18 @@ impl Target {
             let mut object = self.object(id)?.write_owned().await;
             allowed()?;
             let target = self.clone();
-            let destroy = move || object.destroy(&target.store).map_err(target.blame(id));
+            let destroy = move || {
+                let existed = object.destroy(&target.store).map_err(target.blame(id))?;
+                target.bucket(id).changes.fetch_add(existed.into(), Ordering::AcqRel);
+                FsResult::Ok(())
+            };
             self.io.run(destroy).await.ok_or(FsError::Busy)??;
             self.forgive(id);
             self.cache.forget(id);
         }
         let buckets: BTreeMap<_, _> = ids.iter().map(|&id| (Store::bucket(id), id)).collect();
         for id in buckets.into_values() {
-            self.sync_name(id).await?;
+            self.sync_names(id).await?;
         }
         Ok(())
     }

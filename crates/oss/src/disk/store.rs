@@ -117,10 +117,11 @@ impl Store {
         .map(|fd| ObjectFile::new(fd.into()))
     }
 
-    pub(crate) fn remove_object(&self, id: ObjectId) -> io::Result<()> {
+    /// Returns whether it existed.
+    pub(crate) fn remove_object(&self, id: ObjectId) -> io::Result<bool> {
         match rustix::fs::unlinkat(&self.objects, object_name(id), AtFlags::empty()) {
-            Err(Errno::NOENT) => Ok(()),
-            other => Ok(other?),
+            Err(Errno::NOENT) => Ok(false),
+            other => Ok(other.map(|()| true)?),
         }
     }
 
