@@ -105,7 +105,20 @@ impl Network {
             Err(error) if self.0.transport == Transport::Auto && !error.is_permanent() => error,
             outcome => return outcome,
         };
-        let (stream, agreement) = self.greet(peer, Wire::Tcp, fs, key).await?;
+        let (stream, agreement) = match self.greet(peer, Wire::Tcp, fs, key).await {
+            Ok(greeted) => greeted,
+            // The server may listen for RDMA alone, so both reasons matter.
+            Err(NetError::Unreachable { peer, wire, cause }) => {
+                let cause = match why_not {
+                    NetError::Unreachable { cause: rdma, .. } => {
+                        format!("{cause}; over rdma: {rdma}")
+                    }
+                    other => format!("{cause}; over rdma: {other}"),
+                };
+                return Err(NetError::Unreachable { peer, wire, cause });
+            }
+            Err(error) => return Err(error),
+        };
         if agreement.offers_rdma {
             // The server may have started between the two tries, and TCP would be for good.
             match self.greet(peer, Wire::Rdma, fs, key).await {

@@ -1,8 +1,8 @@
 //! Calls to targets, wherever they are served: connections on demand, rails, and resending.
 
 use std::pin::pin;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -55,10 +55,9 @@ struct Server {
 
 #[derive(Default)]
 struct Rail {
-    connection: Option<Connection>,
     dialling: bool,
-    /// How and when the last try ended, if it failed.
-    failure: Option<(NetError, Instant)>,
+    /// How and when the last try ended.
+    last: Option<(Result<Connection, NetError>, Instant)>,
 }
 
 impl ObjectServers {
@@ -146,11 +145,10 @@ impl Server {
                 if let Some(connection) = rails.iter().find_map(Rail::live) {
                     return Ok(connection.clone());
                 }
-                let is_fresh = |rail: &Rail| {
-                    rail.failure.as_ref().is_some_and(|(_, when)| *when + SERVER_RETRY >= asked)
-                };
-                if let (true, Some((error, _))) = (rails.iter().all(is_fresh), &rails[0].failure) {
-                    return Err(error.clone());
+                let is_fresh = |rail: &Rail| rail.was_tried_within(SERVER_RETRY, asked);
+                if let (true, Some((outcome, _))) = (rails.iter().all(is_fresh), &rails[0].last) {
+                    // A connection that is closed already fails the call with its reason.
+                    return outcome.clone();
                 }
                 for (index, rail) in rails.iter_mut().enumerate().filter(|(_, r)| !is_fresh(r)) {
                     self.dial(index, rail, dialler);
@@ -164,7 +162,7 @@ impl Server {
     fn pick(self: &Arc<Self>, dialler: &Arc<Dialler>) -> Option<Connection> {
         let mut rails = self.rails.lock();
         for (index, rail) in rails.iter_mut().enumerate().filter(|(_, r)| r.live().is_none()) {
-            if rail.failure.as_ref().is_none_or(|(_, when)| when.elapsed() >= RAIL_RETRY) {
+            if !rail.was_tried_within(RAIL_RETRY, Instant::now()) {
                 self.dial(index, rail, dialler);
             }
         }
@@ -180,12 +178,11 @@ impl Server {
         if std::mem::replace(&mut rail.dialling, true) {
             return;
         }
-        rail.connection = None;
         let address = [self.addresses[index].clone()];
         let (server, dialler) = (Arc::downgrade(self), dialler.clone());
         tokio::spawn(async move {
             let outcome = dialler.net.connect(&address, Some(dialler.fs), &dialler.key, None).await;
-            if let Some(server) = Weak::upgrade(&server) {
+            if let Some(server) = server.upgrade() {
                 server.rails.lock()[index].record(&address[0], outcome);
                 server.dialled.notify_waiters();
             }
@@ -195,25 +192,22 @@ impl Server {
 
 impl Rail {
     fn live(&self) -> Option<&Connection> {
-        self.connection.as_ref().filter(|connection| !connection.is_closed())
+        self.last.as_ref()?.0.as_ref().ok().filter(|connection| !connection.is_closed())
+    }
+
+    fn was_tried_within(&self, span: Duration, of: Instant) -> bool {
+        self.last.as_ref().is_some_and(|(_, when)| *when + span >= of)
     }
 
     fn record(&mut self, address: &str, outcome: Result<Connection, NetError>) {
-        self.dialling = false;
-        let before = self.failure.take().map(|(error, _)| error);
-        match outcome {
-            Ok(connection) => {
-                if before.is_some() {
-                    tracing::info!("the object server at {address} is back");
-                }
-                self.connection = Some(connection);
+        let before = self.last.take().and_then(|(outcome, _)| outcome.err());
+        match &outcome {
+            Ok(_) if before.is_some() => tracing::info!("the object server at {address} is back"),
+            Err(error) if before.as_ref() != Some(error) => {
+                tracing::warn!("an object server is away: {error}");
             }
-            Err(error) => {
-                if before.as_ref() != Some(&error) {
-                    tracing::warn!("an object server is away: {error}");
-                }
-                self.failure = Some((error, Instant::now()));
-            }
+            _ => {}
         }
+        *self = Self { dialling: false, last: Some((outcome, Instant::now())) };
     }
 }

@@ -26,8 +26,10 @@ const GREETING: &[u8; 8] = b"PLAITRD1";
 /// 4.096 µs << 17, or half a second: with [`RETRIES`], a dead path fails in about four seconds.
 /// InfiniBand's default depends on the subnet manager, and can be minutes.
 const ACK_TIMEOUT: u8 = 17;
-/// The most that the field holds. For RNR retries, it means no limit.
-const RETRIES: u8 = 7;
+/// One short of the most that the field holds, which Soft-RoCE takes to mean no limit.
+const RETRIES: u8 = 6;
+/// No limit: a missing receive buffer is no reason to give up on a live peer.
+const RNR_RETRIES: u8 = 7;
 
 // From <rdma/rdma_cma.h>; rdma-sys leaves them out.
 const RDMA_OPTION_ID: c_int = 0;
@@ -221,7 +223,7 @@ impl Id {
                 responder_resources: if is_server { 0 } else { reads },
                 initiator_depth: if is_server { reads } else { 0 },
                 retry_count: RETRIES,
-                rnr_retry_count: RETRIES,
+                rnr_retry_count: RNR_RETRIES,
                 ..mem::zeroed()
             };
             check(match is_server {

@@ -120,6 +120,10 @@ fn stalled_handshakes_are_dropped_and_keep_nobody_out() {
             stalled.push(Raw::dial(&server).await);
         }
         echo(&server.dial().await, 0, 10, 10).await;
+        if count > MAX_HANDSHAKES {
+            stalled.remove(0).until_closed().await;
+            assert!(started.elapsed() < CONNECT_DEADLINE, "the oldest did not give way");
+        }
         for raw in stalled {
             assert_eq!(raw.until_closed().await, []);
         }
