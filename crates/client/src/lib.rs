@@ -1,1 +1,271 @@
-//! The filesystem as a library. Internal to Plait.
+//! The filesystem as a library: leases, caches and striped I/O. It knows nothing of FUSE.
+//!
+//! Nothing here checks permissions; that is the caller's job. Futures must be run to their end:
+//! to give up on a call, stop waiting for it and let it finish in a task.
+//!
+//! Internal to Plait; the crate has no stable API.
+
+mod attrs;
+mod callbacks;
+mod data_cache;
+mod extents;
+mod file;
+mod flush;
+mod hold;
+mod listing;
+mod locks;
+mod names;
+mod namespace;
+mod node;
+mod objects;
+mod read;
+mod read_ahead;
+mod resize;
+mod returns;
+mod session;
+mod surrender;
+mod table;
+mod targets;
+mod write;
+
+use std::ops::Deref;
+use std::pin::Pin;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Waker};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use plait_net::{CallError, Key, NetError, Network, ObjectServers, Slots};
+use plait_proto::control::Stats;
+use plait_proto::mds::{Detach, Seat};
+use plait_proto::{FsError, FsId, FsResult, Ino, Lease, Tag};
+use tokio::runtime::Handle;
+use tokio::task::JoinSet;
+
+pub use crate::attrs::Described;
+pub use crate::file::File;
+pub use crate::hold::Hold;
+pub use crate::listing::{Dir, DirEntry, Entries};
+pub use crate::resize::Allocation;
+pub use crate::write::{Position, Writer};
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub mds: Vec<String>,
+    /// If given, an MDS of another filesystem is refused.
+    pub fs: Option<FsId>,
+    pub seat: Seat,
+    pub tuning: Tuning,
+}
+
+#[derive(Clone, Debug)]
+pub struct Tuning {
+    /// File data, dirty included.
+    pub data_cache_bytes: u64,
+    /// Attributes, ACLs, names and their absence.
+    pub meta_cache_bytes: u64,
+    /// Writes that the servers do not have yet; at most half of the data cache is used so.
+    pub dirty_bytes: u64,
+    /// For one reader.
+    pub read_ahead_bytes: u64,
+    pub flush_after: Duration,
+    /// Whether reads advance atime, by the rules of relatime.
+    pub atime: bool,
+    pub read_only: bool,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self {
+            data_cache_bytes: 256 << 20,
+            meta_cache_bytes: 128 << 20,
+            dirty_bytes: 64 << 20,
+            read_ahead_bytes: 16 << 20,
+            flush_after: Duration::from_secs(1),
+            atime: true,
+            read_only: false,
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ConnectError {
+    #[error(transparent)]
+    Net(#[from] NetError),
+    #[error("the MDS refused this client: {0}")]
+    Refused(#[from] FsError),
+}
+
+impl From<CallError> for ConnectError {
+    fn from(error: CallError) -> Self {
+        match error {
+            CallError::Remote(error) => error.into(),
+            CallError::Link(error) => error.into(),
+        }
+    }
+}
+
+/// A cache above the client, such as the kernel's, that is filled under a [`Hold`].
+pub trait Above: Send + Sync + 'static {
+    /// The attributes have changed in a way that it cannot know of. Must not block.
+    fn attr_changed(&self, ino: Ino);
+    /// Drops all that it has of the inode. It may write dirty data back meanwhile, as
+    /// [`Writer::Page`].
+    fn revoke(self: Arc<Self>, ino: Ino) -> Pin<Box<dyn Future<Output = ()> + Send>>;
+    fn has_data(&self, ino: Ino) -> bool;
+}
+
+#[derive(Default)]
+struct Counters {
+    mds_requests: AtomicU64,
+    mds_background_requests: AtomicU64,
+    oss_requests: AtomicU64,
+    oss_read_bytes: AtomicU64,
+    oss_written_bytes: AtomicU64,
+    recalls: AtomicU64,
+}
+
+/// One session with a filesystem. Clones share it.
+#[derive(Clone)]
+pub struct Client(Arc<Shared>);
+
+#[doc(hidden)]
+pub struct Shared {
+    fs: FsId,
+    tuning: Tuning,
+    runtime: Handle,
+    session: session::Session,
+    targets: Arc<targets::Directory>,
+    servers: ObjectServers,
+    object_slots: Slots,
+    table: table::Table,
+    data: data_cache::DataCache,
+    returns: returns::Returns,
+    locks: locks::Mirror,
+    above: OnceLock<Arc<dyn Above>>,
+    counters: Counters,
+    tasks: Mutex<JoinSet<()>>,
+}
+
+impl Deref for Client {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.0
+    }
+}
+
+impl Client {
+    /// Makes one attempt. Once it has succeeded, the client reconnects by itself.
+    pub async fn connect(config: Config, net: Network, key: Key) -> Result<Self, ConnectError> {
+        let callbacks = Arc::new(callbacks::Callbacks::default());
+        let connection = net.connect(&config.mds, config.fs, &key, Some(callbacks.clone())).await?;
+        let fs = connection.fs();
+        let targets = Arc::new(targets::Directory::default());
+        let client = Self(Arc::new(Shared {
+            fs,
+            runtime: Handle::current(),
+            session: session::Session::new(config.seat),
+            servers: ObjectServers::new(net.clone(), fs, key.clone(), targets.clone()),
+            targets,
+            object_slots: Slots::new(0..Tag::SLOTS),
+            table: table::Table::default(),
+            data: data_cache::DataCache::new(&config.tuning),
+            returns: returns::Returns::default(),
+            locks: locks::Mirror::default(),
+            above: OnceLock::new(),
+            counters: Counters::default(),
+            tasks: Mutex::default(),
+            tuning: config.tuning,
+        }));
+        callbacks.bind(&client);
+        client.attach(&connection).await?;
+        client.targets.update(&connection.call(&plait_proto::cluster::GetTargets).await?);
+
+        let dialler = session::Dialler { net, key, addresses: config.mds, callbacks };
+        let mut tasks = client.tasks.lock();
+        tasks.spawn(client.clone().keep_session(dialler));
+        tasks.spawn(client.clone().keep_distrusting());
+        tasks.spawn(client.clone().keep_targets());
+        tasks.spawn(client.clone().keep_returning());
+        tasks.spawn(client.clone().keep_flushing());
+        tasks.spawn(client.clone().keep_trimming());
+        drop(tasks);
+        Ok(client)
+    }
+
+    /// Flushes and ends the session. It waits while servers are away.
+    pub async fn shutdown(&self) -> FsResult<()> {
+        let mut result = Ok(());
+        for node in self.table.all() {
+            let (writes, failures) = {
+                let state = node.state.lock();
+                (state.lease.is_some_and(Lease::writes), state.failures)
+            };
+            if writes {
+                self.surrender(&node);
+                node.wait_until(|state| state.phase == node::Phase::Steady).await;
+                result = result.and(node.state.lock().failure_since(failures));
+            }
+        }
+        self.returns.drain().await;
+        self.tasks.lock().abort_all();
+        if let Some(connection) = self.session.end() {
+            // If this is lost, the MDS ends the session after a term.
+            drop(connection.call(&Detach).await);
+            connection.close();
+        }
+        result
+    }
+
+    pub fn tuning(&self) -> &Tuning {
+        &self.tuning
+    }
+
+    /// Registers the cache above. There can be one, and it comes before any other call.
+    pub fn set_above(&self, above: Arc<dyn Above>) {
+        self.above.get_or_init(|| above);
+    }
+
+    pub fn stats(&self) -> Stats {
+        let (session, wire) = self.session.describe();
+        Stats {
+            session,
+            wire,
+            mds_requests: self.counters.mds_requests.load(Relaxed),
+            mds_background_requests: self.counters.mds_background_requests.load(Relaxed),
+            oss_requests: self.counters.oss_requests.load(Relaxed),
+            oss_read_bytes: self.counters.oss_read_bytes.load(Relaxed),
+            oss_written_bytes: self.counters.oss_written_bytes.load(Relaxed),
+            recalls: self.counters.recalls.load(Relaxed),
+            leases: self.table.leases.load(Relaxed),
+            meta_cache_bytes: self.table.bytes.load(Relaxed),
+            data_cache_bytes: self.data.bytes(),
+            dirty_bytes: self.data.unlanded.load(Relaxed),
+        }
+    }
+
+    /// Runs `work` on this thread until it first waits, and only then gives it a task. A cache hit
+    /// costs no hop between threads, and a miss has sent its request by the time this returns.
+    pub fn start(&self, work: impl Future<Output = ()> + Send + 'static) {
+        let _inside = self.runtime.enter();
+        let mut work = Box::pin(work);
+        if work.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
+            self.runtime.spawn(work);
+        }
+    }
+
+    fn check_writable(&self) -> FsResult<()> {
+        if self.tuning.read_only { Err(FsError::ReadOnly) } else { Ok(()) }
+    }
+
+    fn attr_changed(&self, ino: Ino) {
+        self.above.get().inspect(|above| above.attr_changed(ino));
+    }
+
+    fn above_has_data(&self, ino: Ino) -> bool {
+        self.above.get().is_some_and(|above| above.has_data(ino))
+    }
+}

@@ -186,6 +186,13 @@ impl Home {
     }
 }
 
+impl Drop for Home {
+    fn drop(&mut self) {
+        // Closing is not enough while a child that another thread forked has yet to exec.
+        drop(self.handle.unlock());
+    }
+}
+
 fn within<T>(dir: &Path, work: impl FnOnce() -> Result<T, Problem>) -> Result<T, HomeError> {
     work().map_err(|problem| HomeError { dir: dir.to_owned(), problem })
 }

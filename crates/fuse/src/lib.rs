@@ -1,1 +1,143 @@
-//! Kernel requests to client calls. Internal to Plait.
+//! Kernel requests to client calls, and the rules for the kernel's caches.
+//!
+//! Internal to Plait; the crate has no stable API.
+
+mod caller;
+mod control;
+mod convert;
+mod dispatch;
+mod handles;
+mod inodes;
+mod io;
+mod kernel;
+mod serve;
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use fuser::{BackgroundSession, MountOption, Session, SessionACL};
+use plait_client::Client;
+use plait_proto::change::Place;
+use plait_proto::{FsError, FsResult, Ino, Name};
+use tokio::runtime::Handle;
+
+use crate::convert::Numbering;
+use crate::kernel::Kernel;
+
+/// Each costs a buffer, and more rarely help: no thread waits for a server.
+const MAX_DEFAULT_THREADS: usize = 16;
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Shown as the device in the mount table.
+    pub source: String,
+    pub subdir: PathBuf,
+    pub allow_other: bool,
+    /// Reads go through the kernel's page cache.
+    pub page_cache: bool,
+    pub suid: bool,
+    pub dev: bool,
+    pub noexec: bool,
+    pub sync: bool,
+    pub threads: Option<usize>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum MountError {
+    #[error(
+        "cannot mount the directory {0:?} of the filesystem: {1}; check the path after the colon"
+    )]
+    Subdir(PathBuf, FsError),
+    #[error(
+        "cannot mount on {0:?}: {1}; check that the directory exists and is yours, that /dev/fuse \
+         is there, and that fuse3 is installed"
+    )]
+    Mount(PathBuf, std::io::Error),
+}
+
+/// One mount: what all its requests share.
+struct Fs {
+    client: Client,
+    numbering: Numbering,
+    kernel: Arc<Kernel>,
+    handles: handles::Handles,
+    interrupts: serve::Interrupts,
+    page_cache: bool,
+    /// Whether the kernel says which calls must clear setuid. Set by the handshake.
+    kernel_flags_setid: OnceLock<bool>,
+}
+
+/// A mounted filesystem. Dropping it unmounts.
+pub struct Mount(BackgroundSession);
+
+async fn resolve(client: &Client, subdir: &Path) -> FsResult<Ino> {
+    let mut attr = client.getattr(Ino::ROOT).await?.attr;
+    for part in subdir.components() {
+        let name = match part {
+            Component::Normal(name) => Name::new(name.as_bytes())?,
+            Component::RootDir | Component::CurDir => continue,
+            Component::ParentDir | Component::Prefix(_) => return Err(FsError::Invalid),
+        };
+        attr = client.lookup(Place { dir: attr.ino, name }).await?.attr;
+    }
+    attr.dir().map(|_| attr.ino).ok_or(FsError::NotDirectory)
+}
+
+fn session_config(options: &Options, read_only: bool) -> fuser::Config {
+    let chosen = [
+        (true, MountOption::FSName(options.source.clone())),
+        (true, MountOption::Subtype("plait".into())),
+        (true, MountOption::DefaultPermissions),
+        (true, if options.suid { MountOption::Suid } else { MountOption::NoSuid }),
+        (true, if options.dev { MountOption::Dev } else { MountOption::NoDev }),
+        (options.noexec, MountOption::NoExec),
+        (options.sync, MountOption::Sync),
+        (read_only, MountOption::RO),
+    ];
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let mut config = fuser::Config::default();
+    config.mount_options =
+        chosen.into_iter().filter(|(on, _)| *on).map(|(_, option)| option).collect();
+    config.acl = if options.allow_other { SessionACL::All } else { SessionACL::Owner };
+    config.n_threads = Some(options.threads.unwrap_or(cores.min(MAX_DEFAULT_THREADS)));
+    // Opening /dev/fuse again can be forbidden to a user who may mount through fusermount3.
+    config.clone_fd = rustix::process::geteuid().is_root();
+    config
+}
+
+impl Mount {
+    /// Blocks until the filesystem is mounted and served.
+    pub fn start(
+        client: Client,
+        runtime: Handle,
+        mount_point: &Path,
+        options: &Options,
+    ) -> Result<Self, MountError> {
+        let root = runtime.block_on(resolve(&client, &options.subdir));
+        let numbering =
+            Numbering(root.map_err(|error| MountError::Subdir(options.subdir.clone(), error))?);
+        let kernel = Arc::new(Kernel::new(numbering, runtime));
+        client.set_above(kernel.clone());
+        let config = session_config(options, client.tuning().read_only);
+        let fs = Fs {
+            client,
+            numbering,
+            kernel: kernel.clone(),
+            handles: handles::Handles::default(),
+            interrupts: serve::Interrupts::default(),
+            page_cache: options.page_cache,
+            kernel_flags_setid: OnceLock::new(),
+        };
+        let failed = |error| MountError::Mount(mount_point.to_owned(), error);
+        let session = Session::new(dispatch::Dispatcher(Arc::new(fs)), mount_point, &config)
+            .map_err(failed)?;
+        kernel.connect(session.notifier());
+        session.spawn().map(Self).map_err(failed)
+    }
+
+    /// Blocks until someone unmounts it, or its connection is aborted.
+    pub fn wait(self) -> std::io::Result<()> {
+        self.0.join()
+    }
+}

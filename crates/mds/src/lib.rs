@@ -1,1 +1,203 @@
-//! The metadata server. Internal to Plait.
+//! The metadata server: names, inodes, small files, leases, user locks, sessions and targets.
+//!
+//! Internal to Plait; the crate has no stable API.
+
+mod attrs;
+mod changes;
+mod data;
+mod leases;
+mod locks;
+mod members;
+mod namespace;
+mod objects;
+mod placement;
+mod queries;
+mod reclaim;
+mod records;
+mod service;
+mod sessions;
+mod state;
+mod store;
+mod tables;
+mod targets;
+mod upkeep;
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use plait_disk::{Home, HomeError, Purpose};
+use plait_net::{Key, Listener, NetError, Network, ObjectServers, Slots};
+use plait_proto::{Body, DirBody, FsError, FsId, Tag, Timestamp};
+use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
+use tokio::task::JoinSet;
+
+use crate::state::{Mds, State};
+use crate::store::Store;
+pub use crate::store::StoreError;
+use crate::tables::{Tables, Txn};
+
+/// Shorter, and a client could not renew its session in time.
+pub const MIN_SESSION_TERM: Duration = Duration::from_secs(2);
+const MAX_SESSION_TERM: Duration = Duration::from_secs(24 * 3600);
+/// What an inode takes in the cache, roughly.
+const CACHED_INODE_BYTES: u64 = 640;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Home(#[from] HomeError),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error(transparent)]
+    Net(#[from] NetError),
+    #[error("the metadata store is unusable: {0}")]
+    Unusable(#[from] FsError),
+    #[error("{0}")]
+    Failed(String),
+    #[error("{} holds filesystem {found}, not {wanted}; check the config", dir.display())]
+    OtherFilesystem { dir: PathBuf, found: FsId, wanted: FsId },
+    #[error("session_term is {0:?}; make it between 2 seconds and a day")]
+    SessionTerm(Duration),
+}
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub dir: PathBuf,
+    pub listen: Vec<SocketAddr>,
+    pub host: String,
+    /// If given, a store of another filesystem is refused.
+    pub fs: Option<FsId>,
+    pub tuning: Tuning,
+}
+
+#[derive(Clone, Debug)]
+pub struct Tuning {
+    /// A client that is silent for this long is evicted.
+    pub session_term: Duration,
+    /// Leases of all clients together.
+    pub max_leases: u64,
+    /// For inodes and the store's blocks, half each.
+    pub cache_bytes: u64,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self {
+            session_term: Duration::from_secs(20),
+            max_leases: 4_000_000,
+            cache_bytes: 256 << 20,
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Label {
+    fs: FsId,
+}
+
+/// Makes a new filesystem in an empty directory. Its root belongs to whoever runs this.
+pub fn format(dir: &Path) -> Result<FsId, Error> {
+    let home = Home::create(dir, Purpose::Metadata)?;
+    let mut fs = FsId([0; 16]);
+    getrandom::fill(&mut fs.0).map_err(|error| Error::Failed(error.to_string()))?;
+    let mut tables = Tables::open(fs, Store::create(dir)?, 1)?;
+    let ino = tables.new_ino()?;
+    let body = DirBody { parent: ino, entries: 0, default_layout: None, default_acl: None };
+    let owner = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+    let mut txn = Txn::default();
+    txn.add(namespace::new_inode(ino, Body::Directory(body), 0o755, owner, Timestamp::now()));
+    tables.commit(txn)?;
+    tables.store.sync()?;
+    drop(tables);
+    home.set_label(&Label { fs })?;
+    Ok(fs)
+}
+
+/// A running MDS.
+pub struct Server {
+    mds: Arc<Mds>,
+    listener: Listener,
+    upkeep: JoinSet<()>,
+}
+
+fn open(config: &Config) -> Result<(Home, State), Error> {
+    let (home, Label { fs }) = Home::open(&config.dir, Purpose::Metadata)?;
+    if let Some(wanted) = config.fs.filter(|wanted| *wanted != fs) {
+        return Err(Error::OtherFilesystem { dir: config.dir.clone(), found: fs, wanted });
+    }
+    let half = config.tuning.cache_bytes / 2;
+    let store = Store::open(&config.dir, half)?;
+    let mut tables = Tables::open(fs, store, (half / CACHED_INODE_BYTES) as usize)?;
+    tables
+        .directory(plait_proto::Ino::ROOT)
+        .map_err(|_| StoreError::Damaged("of the root".into()))?;
+    let space = home.space().map_err(StoreError::from)?;
+    Ok((home, State::load(tables, &config.tuning, space)?))
+}
+
+impl Server {
+    pub async fn start(config: Config, net: Network, key: Key) -> Result<Self, Error> {
+        if !(MIN_SESSION_TERM..=MAX_SESSION_TERM).contains(&config.tuning.session_term) {
+            return Err(Error::SessionTerm(config.tuning.session_term));
+        }
+        let opening = config.clone();
+        let opened = tokio::task::spawn_blocking(move || open(&opening)).await;
+        let (home, state) = opened.map_err(|error| Error::Failed(error.to_string()))??;
+        let fs = state.tables.fs;
+        let mds = Arc::new(Mds {
+            store: state.tables.store.clone(),
+            alarm: state.tables.alarm.clone(),
+            servers: ObjectServers::new(
+                net.clone(),
+                fs,
+                key.clone(),
+                state.targets.addresses.clone(),
+            ),
+            slots: Slots::new(0..Tag::SLOTS),
+            polls: objects::Polls::default(),
+            freed: Notify::new(),
+            littered: Notify::new(),
+            runtime: tokio::runtime::Handle::current(),
+            tuning: config.tuning,
+            host: config.host,
+            addresses: std::sync::OnceLock::new(),
+            state: Mutex::new(state),
+            home,
+        });
+        let listener = net.listen(&config.listen, fs, &key, mds.clone()).await?;
+        mds.addresses.get_or_init(|| listener.addresses().iter().map(|a| a.to_string()).collect());
+        let mut upkeep = JoinSet::new();
+        upkeep.spawn(upkeep::keep_syncing(mds.clone()));
+        upkeep.spawn(upkeep::keep_watch(mds.clone()));
+        upkeep.spawn(reclaim::keep_deleting(mds.clone()));
+        upkeep.spawn(reclaim::keep_settling(mds.clone()));
+        upkeep.spawn(reclaim::keep_destroying(mds.clone()));
+        Ok(Self { mds, listener, upkeep })
+    }
+
+    pub fn fs(&self) -> FsId {
+        self.mds.lock().tables.fs
+    }
+
+    pub fn addresses(&self) -> &[SocketAddr] {
+        self.listener.addresses()
+    }
+
+    /// Resolves if the store fails, after which the server must stop.
+    pub async fn failed(&self) -> Error {
+        let mut alarm = self.mds.alarm.0.subscribe();
+        let cause = alarm.wait_for(Option::is_some).await.ok().and_then(|cause| cause.clone());
+        Error::Failed(cause.unwrap_or_default())
+    }
+
+    /// Stops serving and syncs. Sessions go on when the server is started again.
+    pub async fn stop(mut self) -> Result<(), Error> {
+        drop(self.listener);
+        self.upkeep.shutdown().await;
+        Ok(self.mds.sync().await?)
+    }
+}

@@ -79,6 +79,10 @@ impl Acl {
         value
     }
 
+    pub(crate) fn weight(&self) -> usize {
+        16 + size_of_val(&*self.0)
+    }
+
     /// Whether it says more than a mode can.
     pub fn is_extended(&self) -> bool {
         self.0.len() > 3

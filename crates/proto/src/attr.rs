@@ -7,7 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::acl::Acl;
 use crate::oss::{ObjectRef, ObjectStat};
-use crate::{Generation, Ino, Layout, LayoutPlan, ObjectId, Stamp, Stripe, StripeId, Timestamp};
+use crate::{
+    ComponentPlan, Generation, Ino, Layout, LayoutPlan, ObjectId, Spread, Stamp, Stripe, StripeId,
+    Timestamp,
+};
 
 /// Data up to this offset can live in the MDS. It fits the first stripe unit of any layout.
 pub const INLINE_BYTES: u64 = 64 << 10;
@@ -43,6 +46,8 @@ pub struct Attr {
     pub mtime: Timestamp,
     pub ctime: Timestamp,
     pub btime: Timestamp,
+    /// Reads up to this time are accounted for in `atime`, or outranked by `utime`.
+    pub read: Timestamp,
     pub acl: Option<Acl>,
     /// What the extended attributes take, names included and ACLs not; 0 if there are none.
     pub xattr_bytes: u32,
@@ -178,6 +183,41 @@ impl Attr {
             self.mtime = time;
             self.ctime = self.ctime.max(time);
         }
+    }
+
+    /// Accounts for a read made at `time`, and says whether that was news.
+    pub fn accessed(&mut self, time: Timestamp) -> bool {
+        let news = time > self.read;
+        if news {
+            (self.atime, self.read) = (time, time);
+        }
+        news
+    }
+
+    /// At least what this takes, in memory or encoded.
+    pub fn weight(&self) -> usize {
+        let acl = |acl: &Option<Acl>| acl.as_ref().map_or(0, Acl::weight);
+        let component = |targets: usize, pool: &Option<String>| {
+            96 + 4 * targets + pool.as_ref().map_or(0, String::len)
+        };
+        let body = match &self.body {
+            Body::File(file) => {
+                let parts = file.layout.components().iter();
+                parts.map(|part| component(part.targets.len(), &part.pool)).sum::<usize>()
+                    + file.objects.as_ref().map_or(0, |objects| 320 + 24 * objects.sizes.len())
+            }
+            Body::Directory(dir) => {
+                let parts = dir.default_layout.iter().flat_map(|plan| &plan.components);
+                let listed = |part: &ComponentPlan| match &part.spread {
+                    Spread::Count { .. } => component(0, &part.pool),
+                    Spread::Targets(targets) => component(targets.len(), &part.pool),
+                };
+                parts.map(listed).sum::<usize>() + acl(&dir.default_acl)
+            }
+            Body::Symlink(target) => target.len(),
+            Body::Special(_) => 0,
+        };
+        size_of::<Self>() + acl(&self.acl) + body
     }
 
     /// Accounts for what an object server says of one object, with `length` taken from `stat`.

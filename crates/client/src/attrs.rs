@@ -1,0 +1,138 @@
+//! Attributes, extended attributes and layouts.
+
+use std::sync::Arc;
+
+use plait_proto::acl::{ACCESS_XATTR, DEFAULT_XATTR};
+use plait_proto::change::{CAPABILITY_XATTR, Op, SetAttr, SetXattr};
+use plait_proto::mds::{GetAttr, GetXattr, ListXattrs};
+use plait_proto::{Attr, Entry, FsError, FsResult, Ino, LayoutPlan, Lease, Timestamp};
+use std::time::Duration;
+
+use crate::node::{Node, State};
+use crate::session::Origin;
+use crate::{Client, Hold};
+
+/// Under relatime, a read advances an atime that is this old even if nothing has changed.
+const ATIME_SECONDS: i64 = 24 * 3600;
+
+/// An inode's attributes at some moment during the call.
+pub struct Described {
+    pub attr: Attr,
+    /// If set, a cache above may keep them for this long, having noted that under the hold.
+    pub keep: Option<(Duration, Hold)>,
+}
+
+impl Client {
+    pub(crate) fn describe(&self, node: &Arc<Node>, state: &mut State) -> Option<Described> {
+        let trust = self.session.trust()?;
+        let attr = state.view()?;
+        Some(Described { attr, keep: Hold::take_steady(node, state).map(|hold| (trust, hold)) })
+    }
+
+    pub(crate) fn cached(&self, ino: Ino) -> Option<Described> {
+        let node = self.table.find(ino)?;
+        let mut state = node.state.lock();
+        self.describe(&node, &mut state)
+    }
+
+    /// Takes in the answer to a query, and describes the inode if that or our lease allows.
+    pub(crate) fn absorb_answer(&self, entry: Entry, origin: Origin) -> Option<Described> {
+        let cached =
+            self.absorb(&entry, origin, false, |node, state, _| self.describe(node, state));
+        cached.or(entry.exact.then_some(Described { attr: entry.attr, keep: None }))
+    }
+
+    pub async fn getattr(&self, ino: Ino) -> FsResult<Described> {
+        if let Some(described) = self.cached(ino) {
+            return Ok(described);
+        }
+        let answer = self.ask(&GetAttr(ino)).await?;
+        self.absorb_answer(answer.reply, answer.origin).ok_or(FsError::BadMessage)
+    }
+
+    /// Attributes that are right in all but size and times.
+    pub async fn identity(&self, ino: Ino) -> FsResult<Attr> {
+        let node = self.table.find(ino).filter(|_| self.session.trust().is_some());
+        match node.and_then(|node| node.state.lock().leased_attr().cloned()) {
+            Some(attr) => Ok(attr),
+            None => Ok(self.getattr(ino).await?.attr),
+        }
+    }
+
+    /// Makes a change to one inode, after our own writes so that it follows them.
+    async fn alter(&self, ino: Ino, op: Op) -> FsResult<Entry> {
+        if let Some(node) = self.table.find(ino) {
+            self.flush_all(&node).await;
+        }
+        let entry = self.change(op, &[]).await?.into_iter().next().ok_or(FsError::Stale);
+        self.attr_changed(ino);
+        entry
+    }
+
+    pub async fn setattr(&self, set: SetAttr) -> FsResult<Attr> {
+        let ino = set.ino;
+        let entry = self.alter(ino, Op::SetAttr(set)).await?;
+        if entry.exact { Ok(entry.attr) } else { Ok(self.getattr(ino).await?.attr) }
+    }
+
+    pub async fn set_layout(&self, ino: Ino, plan: Option<LayoutPlan>) -> FsResult<()> {
+        self.alter(ino, Op::SetLayout { ino, plan }).await.map(drop)
+    }
+
+    pub async fn setxattr(&self, set: SetXattr) -> FsResult<()> {
+        self.alter(set.ino, Op::SetXattr(set)).await.map(drop)
+    }
+
+    pub async fn getxattr(&self, ino: Ino, name: &[u8]) -> FsResult<Vec<u8>> {
+        let attr = self.identity(ino).await?;
+        let acl = match name {
+            ACCESS_XATTR => attr.acl.as_ref(),
+            DEFAULT_XATTR => attr.dir().and_then(|dir| dir.default_acl.as_ref()),
+            CAPABILITY_XATTR if !attr.has_capability => None,
+            _ if attr.xattr_bytes == 0 => None,
+            _ => {
+                return Ok(self
+                    .ask(&GetXattr { ino, name: name.to_vec().into() })
+                    .await?
+                    .reply
+                    .into_vec());
+            }
+        };
+        acl.map(|acl| acl.to_xattr()).ok_or(FsError::NoAttribute)
+    }
+
+    pub async fn listxattr(&self, ino: Ino) -> FsResult<Vec<Vec<u8>>> {
+        let attr = self.identity(ino).await?;
+        let mut names = Vec::new();
+        names.extend(attr.acl.as_ref().map(|_| ACCESS_XATTR.to_vec()));
+        names.extend(
+            attr.dir().and_then(|dir| dir.default_acl.as_ref()).map(|_| DEFAULT_XATTR.to_vec()),
+        );
+        if attr.xattr_bytes > 0 {
+            names.extend(
+                self.ask(&ListXattrs(ino)).await?.reply.into_iter().map(|name| name.into_vec()),
+            );
+        }
+        Ok(names)
+    }
+
+    /// Notes a read, by the rules of relatime. The MDS hears of it in the next batch.
+    pub(crate) fn accessed(&self, ino: Ino, state: &mut State) {
+        let enabled = self.tuning.atime && !self.tuning.read_only;
+        let written = state.written.map(|written| written.time);
+        // Under Direct we cannot know what others have written, so the first read counts.
+        let blind = state.lease == Some(Lease::Direct)
+            && !std::mem::replace(&mut state.file_data().was_read, true);
+        let Some(attr) = state.attr.as_mut().filter(|_| enabled) else { return };
+        let now = Timestamp::now();
+        let changed = attr.ctime.max(written.unwrap_or(attr.ctime));
+        // An mtime in the future is no reason to note every read.
+        let read_since_change = attr.atime == attr.read && attr.atime > changed;
+        let behind = !read_since_change && attr.atime <= changed.max(attr.mtime);
+        if blind || behind || now.seconds.saturating_sub(attr.atime.seconds) >= ATIME_SECONDS {
+            let time = now.after(changed.max(attr.read));
+            attr.accessed(time);
+            self.returns.accessed(ino, time);
+        }
+    }
+}

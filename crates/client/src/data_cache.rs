@@ -1,0 +1,207 @@
+//! File data in memory: what each file has, what all of them take, and what goes first.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, LazyLock};
+use std::time::Instant;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use plait_proto::{Ino, MAX_PAYLOAD_BYTES, StripeId};
+use rangemap::RangeSet;
+use rustc_hash::FxHashMap;
+use tokio::sync::Notify;
+
+use crate::extents::Extents;
+use crate::node::{Node, State};
+use crate::{Client, Tuning};
+
+/// What a piece takes beyond its bytes: its owner, and its places in the trees.
+const PIECE_OVERHEAD_BYTES: u64 = 256;
+const QUEUE_ENTRY_BYTES: u64 = 48;
+
+static ZEROS: LazyLock<Bytes> = LazyLock::new(|| vec![0; MAX_PAYLOAD_BYTES].into());
+
+/// Pieces that cover `range` with zeros, and take no memory.
+pub(crate) fn zeros(range: Range<u64>) -> impl Iterator<Item = (u64, Bytes)> {
+    let piece = move |start| (start, ZEROS.slice(..ZEROS.len().min((range.end - start) as usize)));
+    range.clone().step_by(ZEROS.len()).map(piece)
+}
+
+pub(crate) fn overlap(a: &Range<u64>, b: &Range<u64>) -> bool {
+    a.start < b.end && b.start < a.end
+}
+
+#[derive(Default)]
+pub(crate) struct FileData {
+    pub extents: Extents,
+    /// Written here and not yet sent.
+    pub dirty: RangeSet<u64>,
+    pub dirty_bytes: u64,
+    /// Sent and not yet acknowledged. Bytes written again meanwhile wait, so that they land last.
+    pub landing: RangeSet<u64>,
+    pub landing_bytes: u64,
+    /// The writes in flight, by number, each with the hull of its bytes.
+    pub flights: BTreeMap<u64, Range<u64>>,
+    pub last_flight: u64,
+    /// The reads in flight. Nothing in these ranges is evicted, or a read that was overtaken by a
+    /// write could put old bytes in its place.
+    pub fetching: Vec<Range<u64>>,
+    /// Under Exclusive, how far we have sent data. Under Direct, a size that the file has reached.
+    pub reach: u64,
+    /// What objects took after our writes.
+    pub blocks: BTreeMap<StripeId, u64>,
+    pub was_read: bool,
+}
+
+impl FileData {
+    pub(crate) fn unlanded_bytes(&self) -> u64 {
+        self.dirty_bytes + self.landing_bytes
+    }
+
+    pub(crate) fn is_unlanded(&self, range: &Range<u64>) -> bool {
+        self.dirty.overlaps(range) || self.landing.overlaps(range)
+    }
+
+    /// Drops what the servers have of `range`. False if it must be tried again later.
+    pub(crate) fn evict(&mut self, range: &Range<u64>) -> bool {
+        if self.fetching.iter().any(|fetch| overlap(fetch, range)) {
+            return false;
+        }
+        let clean: Vec<_> = self.dirty.gaps(range).collect();
+        for landed in clean.iter().flat_map(|clean| self.landing.gaps(clean)) {
+            self.extents.remove(landed);
+        }
+        true
+    }
+}
+
+impl State {
+    pub(crate) fn file_data(&mut self) -> &mut FileData {
+        self.data.get_or_insert_default()
+    }
+}
+
+/// A buffer that counts towards the cache until its last slice is gone, however it was cut up.
+struct Metered {
+    bytes: Bytes,
+    cost: u64,
+    meter: Arc<AtomicU64>,
+}
+
+impl AsRef<[u8]> for Metered {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl Drop for Metered {
+    fn drop(&mut self) {
+        self.meter.fetch_sub(self.cost, Relaxed);
+    }
+}
+
+pub(crate) struct DataCache {
+    meter: Arc<AtomicU64>,
+    /// Ranges that the servers have too, oldest first. Entries count towards the cache, so those
+    /// whose bytes went some other way cannot pile up.
+    clean: Mutex<VecDeque<(Ino, Range<u64>)>>,
+    pub limit: u64,
+    pub dirty_limit: u64,
+    /// Dirty or landing, with what writers have reserved.
+    pub unlanded: AtomicU64,
+    /// Dirty.
+    pub unsent: AtomicU64,
+    /// Rung when `unlanded` falls.
+    pub landed: Notify,
+    /// Files with something to flush, and since when.
+    pub unflushed: Mutex<FxHashMap<Ino, (Arc<Node>, Instant)>>,
+    /// Asks for all of those to be sent now.
+    pub pressure: Notify,
+    /// Readers that are reading ahead, who share the room for that.
+    pub streams: Arc<AtomicU64>,
+}
+
+impl DataCache {
+    pub(crate) fn new(tuning: &Tuning) -> Self {
+        Self {
+            meter: Arc::default(),
+            clean: Mutex::default(),
+            limit: tuning.data_cache_bytes,
+            dirty_limit: tuning.dirty_bytes.min(tuning.data_cache_bytes / 2),
+            unlanded: AtomicU64::new(0),
+            unsent: AtomicU64::new(0),
+            landed: Notify::new(),
+            unflushed: Mutex::default(),
+            pressure: Notify::new(),
+            streams: Arc::default(),
+        }
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.meter.load(Relaxed)
+    }
+
+    pub(crate) fn metered(&self, bytes: Bytes) -> Bytes {
+        let shared = bytes.as_ptr() == ZEROS.as_ptr();
+        let cost = PIECE_OVERHEAD_BYTES + if shared { 0 } else { bytes.len() as u64 };
+        self.meter.fetch_add(cost, Relaxed);
+        Bytes::from_owner(Metered { bytes, cost, meter: self.meter.clone() })
+    }
+
+    /// Lets `range` be evicted when its turn comes.
+    pub(crate) fn is_clean(&self, ino: Ino, range: Range<u64>) {
+        self.meter.fetch_add(QUEUE_ENTRY_BYTES, Relaxed);
+        self.clean.lock().push_back((ino, range));
+    }
+
+    /// Caches consecutive pieces that came from a server, under anything newer.
+    pub(crate) fn keep(
+        &self,
+        ino: Ino,
+        state: &mut State,
+        pieces: impl IntoIterator<Item = (u64, Bytes)>,
+    ) {
+        let mut hull = None::<Range<u64>>;
+        for (offset, bytes) in pieces {
+            hull.get_or_insert(offset..offset).end = offset + bytes.len() as u64;
+            state.file_data().extents.fill(offset, &self.metered(bytes));
+        }
+        if let Some(hull) = hull.filter(|hull| !hull.is_empty()) {
+            self.is_clean(ino, hull);
+        }
+    }
+
+    pub(crate) fn release(&self, bytes: u64) {
+        if bytes > 0 {
+            self.unlanded.fetch_sub(bytes, Relaxed);
+            self.landed.notify_waiters();
+        }
+    }
+
+    /// Accounts for dirty bytes that will never be sent.
+    pub(crate) fn discard(&self, data: &FileData) {
+        self.unsent.fetch_sub(data.dirty_bytes, Relaxed);
+        self.release(data.dirty_bytes);
+    }
+}
+
+impl Client {
+    /// Evicts until the cache is within its limit, or nothing more can go. No node may be locked.
+    pub(crate) fn trim_data(&self) {
+        let mut busy = Vec::new();
+        while self.data.bytes() > self.data.limit {
+            let Some((ino, range)) = self.data.clean.lock().pop_front() else { break };
+            self.data.meter.fetch_sub(QUEUE_ENTRY_BYTES, Relaxed);
+            let Some(node) = self.table.peek(ino) else { continue };
+            if node.state.lock().data.as_mut().is_some_and(|data| !data.evict(&range)) {
+                busy.push((ino, range));
+            }
+        }
+        for (ino, range) in busy {
+            self.data.is_clean(ino, range);
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! Open files: open, close and fsync.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use parking_lot::Mutex;
+use plait_proto::lock::Owner;
+use plait_proto::mds::Sync;
+use plait_proto::oss::Stat;
+use plait_proto::{FsResult, Ino, Lease};
+
+use crate::Client;
+use crate::hold::Want;
+use crate::node::Node;
+use crate::objects::{Striped, all};
+use crate::read_ahead::ReadAhead;
+
+/// An open file. It must be given to [`Client::close`].
+pub struct File {
+    pub(crate) id: FileId,
+    pub(crate) node: Arc<Node>,
+    pub(crate) writable: bool,
+    /// Writes lost before the open are not this opener's to hear of.
+    failures: u32,
+    pub(crate) ahead: Mutex<ReadAhead>,
+    pub(crate) closed: AtomicBool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct FileId(u64);
+
+impl File {
+    pub fn ino(&self) -> Ino {
+        self.node.ino
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    /// Fails, for good, once writes to the file have been lost while it was open.
+    pub(crate) fn check(&self) -> FsResult<()> {
+        self.node.state.lock().failure_since(self.failures)
+    }
+}
+
+impl Client {
+    /// Under a lease that allows it, the MDS is not told: it finds out if it ever recalls.
+    pub async fn open(&self, ino: Ino, writable: bool) -> FsResult<File> {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        if writable {
+            self.check_writable()?;
+        }
+        let node = self.table.get(ino);
+        let failures = {
+            let mut state = node.state.lock();
+            *if writable { &mut state.writers } else { &mut state.readers } += 1;
+            state.failures
+        };
+        let file = File {
+            id: FileId(NEXT.fetch_add(1, Relaxed)),
+            ahead: Mutex::new(ReadAhead::new(self.data.streams.clone())),
+            closed: AtomicBool::new(false),
+            node,
+            writable,
+            failures,
+        };
+        // A truncate by name opens the file.
+        let want = if writable { Want::WRITE.blocking_above() } else { Want::READ };
+        match self.hold(&file.node, want).await {
+            Ok(_) => Ok(file),
+            Err(error) => {
+                self.count_out(&file);
+                Err(error)
+            }
+        }
+    }
+
+    fn count_out(&self, file: &File) {
+        let mut state = file.node.state.lock();
+        *if file.writable { &mut state.writers } else { &mut state.readers } -= 1;
+        let dead = state.attr.as_ref().is_some_and(|attr| attr.nlink == 0);
+        if file.writable || dead || state.acquiring || state.open() < state.reported {
+            self.returns.review(file.node.clone());
+        }
+    }
+
+    /// What `close` does for each descriptor: the servers get the data, and `owner` loses its
+    /// `fcntl` locks on the file.
+    pub async fn flush(&self, file: &File, owner: Option<Owner>) -> FsResult<()> {
+        if file.writable {
+            self.flush_all(&file.node).await;
+        }
+        let unlocked = self.descriptor_closed(file, owner).await;
+        if file.writable { file.check().and(unlocked) } else { unlocked }
+    }
+
+    /// Ends the use of `file`, once no descriptor or mapping is left.
+    pub async fn close(&self, file: &File) {
+        if file.closed.swap(true, Relaxed) {
+            return;
+        }
+        if let Err(error) = self.file_closed(file).await {
+            tracing::warn!(ino = %file.ino(), "cannot release locks: {error}");
+        }
+        if file.writable {
+            self.flush_all(&file.node).await;
+        }
+        self.count_out(file);
+    }
+
+    /// Makes all that any node has written to the file so far survive a power loss.
+    pub async fn fsync(&self, file: &File) -> FsResult<()> {
+        let node = &file.node;
+        let hold = self.hold(node, Want::READ).await?;
+        self.flush_all(node).await;
+        let direct = hold.lease == Lease::Direct;
+        if direct && node.state.lock().attr.as_ref().and_then(Striped::of).is_none() {
+            // Another writer may have moved the data to objects.
+            self.read_inline(&hold).await?;
+        }
+        let (striped, size) = {
+            let state = node.state.lock();
+            (
+                state.attr.as_ref().and_then(Striped::of),
+                if direct { u64::MAX } else { state.size() },
+            )
+        };
+        // A sync can take long, and needs no lease.
+        let pass = self.pass(&hold);
+        drop(hold);
+        let objects = striped.iter().flat_map(|file| {
+            let used = file.layout.stripes().filter(|stripe| stripe.length_at(size) > 0);
+            used.map(|stripe| file.locate(stripe))
+        });
+        let sync = |object| async move {
+            self.call_object(&object, &Stat { pass, object, sync: true }).await
+        };
+        let syncs: Vec<_> = objects.map(sync).collect();
+        let (data, meta) = tokio::join!(all(syncs), self.sync_metadata());
+        if let Err(error) = data {
+            node.state.lock().fail(error);
+        }
+        file.check().and(meta)
+    }
+
+    /// Makes every change to names and attributes so far survive a power loss.
+    pub async fn sync_metadata(&self) -> FsResult<()> {
+        self.ask(&Sync).await.map(drop)
+    }
+
+    /// Counts as a read, for atime.
+    pub fn touch(&self, file: &File) {
+        self.accessed(file.ino(), &mut file.node.state.lock());
+    }
+}

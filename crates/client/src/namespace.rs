@@ -1,0 +1,168 @@
+//! Looking names up, and changing them.
+
+use bytes::Bytes;
+use plait_proto::change::{Make, New, Op, Place, Remove, Rename, RenameMode};
+use plait_proto::mds::{Found, Lookup};
+use plait_proto::{Attr, Cookie, Entry, FsError, FsResult, Ino, Lease};
+
+use crate::names::{Meaning, Names};
+use crate::{Client, Described};
+
+fn meaning(entry: &Entry) -> Meaning {
+    Some((entry.attr.ino, entry.attr.kind()))
+}
+
+/// The names that `op` changes.
+fn places(op: &Op) -> Vec<Place> {
+    match op {
+        Op::Make(Make { dir, name: Some(name), .. }) => {
+            vec![Place { dir: *dir, name: name.clone() }]
+        }
+        Op::Link { place, .. } | Op::Remove(Remove { place, .. }) => vec![place.clone()],
+        Op::Rename(Rename { from, to, .. }) => vec![from.clone(), to.clone()],
+        _ => Vec::new(),
+    }
+}
+
+/// What a change does to its names, given the entries of its reply.
+#[derive(Clone, Copy)]
+enum Effect {
+    Names,
+    Frees,
+    Moves { exchange: bool },
+}
+
+impl Effect {
+    fn of(op: &Op) -> Self {
+        match op {
+            Op::Remove(_) => Self::Frees,
+            Op::Rename(rename) => Self::Moves { exchange: rename.mode == RenameMode::Exchange },
+            _ => Self::Names,
+        }
+    }
+
+    /// In the order of [`places`].
+    fn meanings(self, entries: &[Entry]) -> [Meaning; 2] {
+        let [first, second] = [0, 1].map(|n| entries.get(n).and_then(meaning));
+        match self {
+            Self::Names => [first, None],
+            Self::Frees => [None, None],
+            // Renaming a file onto another of its own names does nothing.
+            Self::Moves { exchange } if exchange || first == second => [second, first],
+            Self::Moves { .. } => [None, first],
+        }
+    }
+}
+
+impl Client {
+    fn cached_name(&self, place: &Place, cookie: Cookie) -> Option<Meaning> {
+        self.session.trust()?;
+        let dir = self.table.find(place.dir)?;
+        let state = dir.state.lock();
+        // Others may already see a change of ours whose reply we do not have yet.
+        state.live_lease().filter(|_| !state.changing.contains(&cookie))?;
+        state.names.get(cookie, &place.name)
+    }
+
+    pub async fn lookup(&self, place: Place) -> FsResult<Described> {
+        let cookie = place.name.cookie(self.fs);
+        if let Some(meaning) = self.cached_name(&place, cookie) {
+            let (ino, _) = meaning.ok_or(FsError::NotFound)?;
+            if let Some(described) = self.cached(ino) {
+                return Ok(described);
+            }
+        }
+        let call = Lookup(place);
+        let answer = self.ask(&call).await?;
+        let Found { dir, child } = answer.reply;
+        self.absorb(&dir, answer.origin, false, |_, state, _| {
+            if state.names_hold(dir.stamp) {
+                state.names.set(cookie, &call.0.name, child.as_ref().and_then(meaning));
+            }
+        });
+        let child = child.ok_or(FsError::NotFound)?;
+        let ino = child.attr.ino;
+        match self.absorb_answer(child, answer.origin) {
+            Some(described) => Ok(described),
+            None => self.getattr(ino).await,
+        }
+    }
+
+    /// Sends a change, and brings the caches into line with it: the MDS recalls everyone but us.
+    pub(crate) async fn change(&self, op: Op, payload: &[Bytes]) -> FsResult<Vec<Entry>> {
+        let effect = Effect::of(&op);
+        let made = if let Op::Make(make) = &op { Some(make.what.clone()) } else { None };
+        let places: Vec<_> = (places(&op).into_iter())
+            .map(|place| (self.table.get(place.dir), place.name.cookie(self.fs), place))
+            .collect();
+        for (dir, cookie, _) in &places {
+            dir.state.lock().changing.push(*cookie);
+        }
+        let result = self.send_change(op, payload).await.map(|answer| {
+            let (entries, replayed) = (answer.reply.entries, answer.reply.replayed);
+            let meanings = effect.meanings(&entries);
+            for (n, entry) in entries.iter().enumerate() {
+                self.absorb(entry, answer.origin, true, |node, state, accepted| {
+                    match made.as_ref().filter(|_| n == 0 && accepted && !replayed) {
+                        Some(New::File(open)) if entry.grant == Some(Lease::Exclusive) => {
+                            state.reported = *open;
+                        }
+                        Some(New::Directory) if state.names_hold(entry.stamp) => {
+                            state.names.mark_listed(Cookie::START, Cookie::END);
+                        }
+                        _ => {}
+                    }
+                    let mine =
+                        places.iter().zip(meanings).filter(|((dir, ..), _)| dir.ino == node.ino);
+                    for ((_, cookie, place), meaning) in mine {
+                        if !replayed && state.names_hold(entry.stamp) {
+                            state.names.set(*cookie, &place.name, meaning);
+                        } else {
+                            state.names = Names::default();
+                        }
+                        state.changed_at = state.changed_at.max(entry.stamp);
+                    }
+                });
+            }
+            entries
+        });
+        for (dir, cookie, _) in &places {
+            let changing = &mut dir.state.lock().changing;
+            changing.iter().position(|other| other == cookie).map(|at| changing.swap_remove(at));
+        }
+        result
+    }
+
+    /// The first inode that a change touched, as it was then or later.
+    async fn subject(&self, dir: Ino, op: Op) -> FsResult<Attr> {
+        let entry = self.change(op, &[]).await?.into_iter().next();
+        // A replayed reply leaves out an inode that has been deleted since.
+        let entry = entry.filter(|entry| entry.attr.ino != dir).ok_or(FsError::Stale)?;
+        if entry.exact { Ok(entry.attr) } else { Ok(self.getattr(entry.attr.ino).await?.attr) }
+    }
+
+    pub async fn make(&self, make: Make) -> FsResult<Attr> {
+        self.subject(make.dir, Op::Make(make)).await
+    }
+
+    pub async fn link(&self, ino: Ino, place: Place) -> FsResult<Attr> {
+        self.subject(place.dir, Op::Link { ino, place }).await
+    }
+
+    pub async fn remove(&self, remove: Remove) -> FsResult<()> {
+        self.unname(Op::Remove(remove)).await
+    }
+
+    pub async fn rename(&self, rename: Rename) -> FsResult<()> {
+        self.unname(Op::Rename(rename)).await
+    }
+
+    /// The cache above may have had other inodes in mind than those that the names stood for.
+    async fn unname(&self, op: Op) -> FsResult<()> {
+        let dirs: Vec<_> = places(&op).iter().map(|place| place.dir).collect();
+        let entries = self.change(op, &[]).await?;
+        let children = entries.iter().map(|entry| entry.attr.ino).filter(|ino| !dirs.contains(ino));
+        children.for_each(|ino| self.attr_changed(ino));
+        Ok(())
+    }
+}

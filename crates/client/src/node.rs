@@ -1,0 +1,255 @@
+//! What the client knows of one inode, and the rules for believing it. No I/O.
+
+use std::sync::atomic::AtomicBool;
+
+use parking_lot::Mutex;
+use plait_proto::{
+    Attr, Cookie, Entry, FsError, FsResult, Holding, Ino, Lease, SessionId, Stamp, StripeId,
+    Timestamp, Use,
+};
+use tokio::sync::Notify;
+
+use crate::data_cache::FileData;
+use crate::names::Names;
+
+pub(crate) struct Node {
+    pub ino: Ino,
+    pub state: Mutex<State>,
+    /// Rung when anything that someone may wait for has changed.
+    pub changed: Notify,
+    /// Shared by reads and writes; exclusive to cut or punch. Taken after a hold, never before.
+    pub io: tokio::sync::RwLock<()>,
+    /// Keeps commits in order, and apart from promotion.
+    pub committing: tokio::sync::Mutex<()>,
+    /// Used since the evictor last came by.
+    pub used: AtomicBool,
+}
+
+impl Node {
+    pub(crate) fn new(ino: Ino, floor: Stamp) -> Self {
+        Self {
+            ino,
+            state: Mutex::new(State { floor, ..State::default() }),
+            changed: Notify::new(),
+            io: tokio::sync::RwLock::new(()),
+            committing: tokio::sync::Mutex::new(()),
+            used: AtomicBool::new(true),
+        }
+    }
+
+    /// Calls `ready` under the lock until it says yes.
+    pub(crate) async fn wait_until(&self, mut ready: impl FnMut(&mut State) -> bool) {
+        loop {
+            let changed = self.changed.notified();
+            if ready(&mut self.state.lock()) {
+                return;
+            }
+            changed.await;
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Phase {
+    #[default]
+    Steady,
+    /// The lease is on its way back. Nothing new starts under it.
+    Leaving,
+    /// As `Leaving`, but the cache above is being emptied, and may have to write to do so.
+    Revoking,
+}
+
+/// What the Exclusive holder has done that the MDS has not been told.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Written {
+    pub size: u64,
+    pub time: Timestamp,
+    /// The size that can be claimed without showing bytes that are still here.
+    pub landed: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub lease: Option<Lease>,
+    pub phase: Phase,
+    /// The session that had the lease was evicted.
+    pub void: bool,
+    pub session: SessionId,
+    /// The latest grant that the MDS has on record for us.
+    pub grant: Stamp,
+    /// Grants up to this one have been given back, perhaps before they arrived.
+    pub floor: Stamp,
+    /// We have had a lease, without a break, from this moment.
+    pub since: Stamp,
+    pub acquiring: bool,
+    /// Someone is waiting for the lease.
+    pub recalled: bool,
+    pub holds: u32,
+
+    pub readers: u32,
+    pub writers: u32,
+    /// How the MDS believes that we have it open.
+    pub reported: Use,
+
+    /// The latest that the MDS has told us, kept without a lease too: the reply to our own change
+    /// can overtake an older grant.
+    pub attr: Option<Attr>,
+    pub attr_stamp: Stamp,
+
+    pub names: Names,
+    /// When we last changed this directory, and the names that we are changing now.
+    pub changed_at: Stamp,
+    pub changing: Vec<Cookie>,
+
+    pub data: Option<Box<FileData>>,
+    pub written: Option<Written>,
+    pub timed_flush: bool,
+    pub lost_writes: bool,
+    /// Counts the times that writes were lost; `failure` says why they last were.
+    pub failures: u32,
+    pub failure: Option<Box<FsError>>,
+
+    /// What the table has counted for this node.
+    pub counted: (u64, bool),
+}
+
+impl State {
+    pub(crate) fn open(&self) -> Use {
+        match (self.writers, self.readers) {
+            (1.., _) => Use::Writing,
+            (_, 1..) => Use::Reading,
+            _ => Use::Closed,
+        }
+    }
+
+    pub(crate) fn live_lease(&self) -> Option<Lease> {
+        self.lease.filter(|_| !self.void)
+    }
+
+    /// Right in all but size and times under any lease.
+    pub(crate) fn leased_attr(&self) -> Option<&Attr> {
+        self.live_lease().and(self.attr.as_ref())
+    }
+
+    pub(crate) fn size(&self) -> u64 {
+        let committed = self.attr.as_ref().map_or(0, |attr| attr.size);
+        committed.max(self.written.map_or(0, |written| written.size))
+    }
+
+    /// The attributes with our own writes in, if the lease lets us know them all.
+    pub(crate) fn view(&self) -> Option<Attr> {
+        self.live_lease().filter(|lease| lease.caches())?;
+        let mut attr = self.attr.clone()?;
+        if let Some(written) = self.written {
+            attr.wrote(written.size, written.time);
+            if let Some((objects, data)) = attr.objects_mut().zip(self.data.as_ref()) {
+                data.blocks
+                    .iter()
+                    .for_each(|(stripe, blocks)| objects.set_blocks(*stripe, *blocks));
+                // Tools take a file with too few blocks for a sparse one.
+                let first = objects.sizes.entry(StripeId { component: 0, index: 0 }).or_default();
+                first.blocks = first.blocks.saturating_add(data.unlanded_bytes().div_ceil(512));
+            }
+        }
+        Some(attr)
+    }
+
+    /// The time to give a write made now.
+    pub(crate) fn write_time(&self) -> Timestamp {
+        let file = self.attr.as_ref().and_then(Attr::file);
+        let floor = file.map(|file| file.written).max(self.written.map(|written| written.time));
+        Timestamp::now().after(floor.unwrap_or_default())
+    }
+
+    /// Records a write, or an extension, that reaches `end`.
+    pub(crate) fn wrote(&mut self, end: u64) -> &mut Written {
+        let (size, time) = (self.size().max(end), self.write_time());
+        let landed = self.written.map_or(0, |written| written.landed);
+        self.written.insert(Written { size, time, landed })
+    }
+
+    pub(crate) fn fail(&mut self, error: FsError) {
+        self.failures = self.failures.wrapping_add(1);
+        self.failure = Some(Box::new(error));
+    }
+
+    pub(crate) fn failure_since(&self, failures: u32) -> FsResult<()> {
+        match &self.failure {
+            Some(error) if self.failures != failures => Err((**error).clone()),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn learn(&mut self, entry: &Entry) {
+        if entry.stamp <= self.attr_stamp {
+            return;
+        }
+        let mut attr = entry.attr.clone();
+        // Our last read may not have reached the MDS yet.
+        if let Some(old) = self.attr.as_ref().filter(|old| old.atime == old.read) {
+            attr.accessed(old.read);
+        }
+        (self.attr, self.attr_stamp) = (Some(attr), entry.stamp);
+    }
+
+    /// Takes the grant in `entry`, unless it has been overtaken.
+    pub(crate) fn accept(&mut self, entry: &Entry, session: SessionId) -> Accepted {
+        let Some(lease) = entry.grant.filter(|_| entry.stamp > self.grant) else {
+            return Accepted::No;
+        };
+        self.grant = entry.stamp;
+        // The MDS recalls before it changes a lease in any other way.
+        let follows = self
+            .lease
+            .is_none_or(|held| held == lease || lease == Lease::Exclusive && held.caches());
+        if entry.stamp <= self.floor || !follows {
+            return Accepted::MustReturn;
+        }
+        if self.lease.replace(lease).is_none() {
+            self.since = entry.stamp;
+        }
+        if !self.void {
+            self.session = session;
+        }
+        Accepted::Yes
+    }
+
+    /// Whether what the MDS said of this directory's names at `stamp` is still so.
+    pub(crate) fn names_hold(&self, stamp: Stamp) -> bool {
+        self.live_lease().is_some() && stamp >= self.since && stamp >= self.changed_at
+    }
+
+    /// What we have now, which the MDS is about to be told.
+    pub(crate) fn report(&mut self, ino: Ino) -> Holding {
+        self.reported = self.open();
+        let lost_writes = self.lease.is_none() && std::mem::take(&mut self.lost_writes);
+        Holding { ino, stamp: self.grant, lease: self.lease, open: self.reported, lost_writes }
+    }
+
+    /// What a restarted MDS must be told.
+    pub(crate) fn claim(&self, ino: Ino) -> Option<Holding> {
+        let (lease, open) = (self.live_lease(), self.reported);
+        (lease.is_some() || open != Use::Closed).then_some(Holding {
+            ino,
+            stamp: self.grant,
+            lease,
+            open,
+            lost_writes: false,
+        })
+    }
+
+    pub(crate) fn weight(&self) -> u64 {
+        // The node, and its places in our table, in the evictor's queue and in the cache above.
+        let fixed = size_of::<Node>() + 256;
+        let data = self.data.as_ref().map_or(0, |_| size_of::<FileData>() + 512);
+        (fixed + data + self.attr.as_ref().map_or(0, Attr::weight)) as u64 + self.names.bytes()
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Accepted {
+    Yes,
+    No,
+    /// The MDS believes that we have a lease which we cannot use.
+    MustReturn,
+}

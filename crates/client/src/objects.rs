@@ -1,0 +1,161 @@
+//! Striped I/O: one range of a file becomes calls to its targets, all at once.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+use plait_proto::oss::{Extent, MAX_ITEMS, ObjectRef, ObjectStat, Pass, Read, Write};
+use plait_proto::{
+    Attr, Call, FsError, FsResult, Ino, Layout, MAX_PAYLOAD_BYTES, Objects, Piece, Stripe,
+    StripeId, Timestamp,
+};
+use rustc_hash::FxHashMap;
+
+use crate::Client;
+use crate::data_cache::zeros;
+
+/// More parts than this are cheaper to copy together than to gather.
+const MAX_PARTS: usize = 64;
+
+/// Where a file's objects are.
+#[derive(Clone)]
+pub(crate) struct Striped {
+    ino: Ino,
+    pub layout: Arc<Layout>,
+    pub objects: Arc<Objects>,
+}
+
+impl Striped {
+    pub(crate) fn of(attr: &Attr) -> Option<Self> {
+        let (layout, objects) = (attr.file()?.layout.clone(), attr.objects()?.clone());
+        Some(Self { ino: attr.ino, layout, objects })
+    }
+
+    pub(crate) fn locate(&self, stripe: Stripe) -> ObjectRef {
+        self.objects.locate(self.ino, stripe)
+    }
+}
+
+/// Pieces of one object, in order, that fit one call.
+pub(crate) struct Parcel {
+    pub stripe: Stripe,
+    pub pieces: Vec<Piece>,
+    pub bytes: u64,
+}
+
+fn length(piece: &Piece) -> u64 {
+    piece.file.end - piece.file.start
+}
+
+/// Sorts the bytes of `ranges`, which rise, into as few parcels as will hold them.
+pub(crate) fn parcels(
+    layout: &Layout,
+    ranges: impl IntoIterator<Item = Range<u64>>,
+) -> Vec<Parcel> {
+    const MOST: u64 = MAX_PAYLOAD_BYTES as u64;
+    let mut parcels = Vec::<Parcel>::new();
+    let mut open = FxHashMap::<StripeId, usize>::default();
+    for mut piece in ranges.into_iter().flat_map(|range| layout.pieces(range)) {
+        while !piece.file.is_empty() {
+            let bytes = length(&piece).min(MOST);
+            let fits = |at: &&usize| {
+                parcels[**at].bytes + bytes <= MOST && parcels[**at].pieces.len() < MAX_ITEMS
+            };
+            let at = open.get(&piece.stripe.id).filter(fits).copied().unwrap_or_else(|| {
+                parcels.push(Parcel { stripe: piece.stripe, pieces: Vec::new(), bytes: 0 });
+                open.insert(piece.stripe.id, parcels.len() - 1);
+                parcels.len() - 1
+            });
+            parcels[at].bytes += bytes;
+            parcels[at]
+                .pieces
+                .push(Piece { file: piece.file.start..piece.file.start + bytes, ..piece });
+            piece.file.start += bytes;
+            piece.object_offset += bytes;
+        }
+    }
+    parcels
+}
+
+/// Joins extents that touch.
+pub(crate) fn extents(parts: impl IntoIterator<Item = (u64, u64)>) -> Vec<Extent> {
+    let mut extents = Vec::<Extent>::new();
+    for (offset, length) in parts {
+        match extents.last_mut() {
+            Some(last) if last.end() == offset => last.length += length as u32,
+            _ => extents.push(Extent { offset, length: length as u32 }),
+        }
+    }
+    extents
+}
+
+pub(crate) fn gather(parts: Vec<Bytes>) -> Vec<Bytes> {
+    if parts.len() > MAX_PARTS { vec![parts.concat().into()] } else { parts }
+}
+
+/// Lets every call end before the first error is returned, so that none is left in flight.
+pub(crate) async fn all<T>(
+    calls: impl IntoIterator<Item = impl Future<Output = FsResult<T>>>,
+) -> FsResult<Vec<T>> {
+    join_all(calls).await.into_iter().collect()
+}
+
+impl Client {
+    pub(crate) async fn call_object<C: Call>(
+        &self,
+        object: &ObjectRef,
+        call: &C,
+    ) -> FsResult<C::Reply> {
+        self.counters.oss_requests.fetch_add(1, Relaxed);
+        Ok(self.servers.call(object.target, call, &[]).await?.0)
+    }
+
+    /// Consecutive pieces that cover `range`, with zeros for the holes.
+    pub(crate) async fn read_objects(
+        &self,
+        pass: Pass,
+        file: &Striped,
+        range: Range<u64>,
+    ) -> FsResult<Vec<(u64, Bytes)>> {
+        let read = |parcel: Parcel| async move {
+            // One range of a file is one range of each object.
+            let extent =
+                Extent { offset: parcel.pieces[0].object_offset, length: parcel.bytes as u32 };
+            let call = Read { pass, object: file.locate(parcel.stripe), extent };
+            self.counters.oss_requests.fetch_add(1, Relaxed);
+            let ((), mut bytes) = self.servers.call(parcel.stripe.target, &call, &[]).await?;
+            self.counters.oss_read_bytes.fetch_add(bytes.len() as u64, Relaxed);
+            let mut pieces = Vec::with_capacity(parcel.pieces.len());
+            for piece in &parcel.pieces {
+                let found = bytes.split_to(bytes.len().min(length(piece) as usize));
+                let end = piece.file.start + found.len() as u64;
+                pieces.extend((!found.is_empty()).then_some((piece.file.start, found)));
+                pieces.extend(zeros(end..piece.file.end));
+            }
+            if bytes.is_empty() { Ok(pieces) } else { Err(FsError::BadMessage) }
+        };
+        let mut pieces = all(parcels(&file.layout, [range]).into_iter().map(read)).await?.concat();
+        pieces.sort_unstable_by_key(|(offset, _)| *offset);
+        Ok(pieces)
+    }
+
+    pub(crate) async fn write_parcel(
+        &self,
+        pass: Pass,
+        file: &Striped,
+        (parcel, payload): (&Parcel, Vec<Bytes>),
+        time: Option<Timestamp>,
+        hidden: bool,
+    ) -> FsResult<ObjectStat> {
+        let extents =
+            extents(parcel.pieces.iter().map(|piece| (piece.object_offset, length(piece))));
+        let slot = self.object_slots.take().await;
+        let object = file.locate(parcel.stripe);
+        let call = Write { pass, tag: slot.tag(), object, extents, time, hidden };
+        self.counters.oss_requests.fetch_add(1, Relaxed);
+        self.counters.oss_written_bytes.fetch_add(parcel.bytes, Relaxed);
+        Ok(self.servers.call(object.target, &call, &gather(payload)).await?.0)
+    }
+}

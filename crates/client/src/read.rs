@@ -1,0 +1,224 @@
+//! Reading: from the cache under a lease that allows it, and otherwise from the servers.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use plait_proto::mds::{GetAttr, ReadInline};
+use plait_proto::{FsError, FsResult, INLINE_BYTES, Lease};
+
+use crate::data_cache::{overlap, zeros};
+use crate::hold::Want;
+use crate::objects::Striped;
+use crate::{Client, File, Hold};
+
+type Pieces = Vec<(u64, Bytes)>;
+
+fn joined(pieces: Pieces) -> Vec<Bytes> {
+    pieces.into_iter().map(|(_, bytes)| bytes).collect()
+}
+
+/// `range` of a file that is `data` and then zeros.
+fn from_inline(data: &Bytes, range: Range<u64>) -> Pieces {
+    let clamp = |offset: u64| offset.min(data.len() as u64) as usize;
+    let part = data.slice(clamp(range.start)..clamp(range.end));
+    let rest = zeros(range.start + part.len() as u64..range.end);
+    (!part.is_empty()).then_some((range.start, part)).into_iter().chain(rest).collect()
+}
+
+enum Next {
+    Done(Vec<Bytes>),
+    Wait,
+    /// Fetch the second range, with the first kept from eviction.
+    Fetch(Range<u64>, Range<u64>),
+    Bypass(Range<u64>),
+}
+
+impl Client {
+    /// Gets the lease for a read. With `mapped`, the bytes may be kept by the cache above.
+    pub async fn hold_to_read(&self, file: &File, mapped: bool) -> FsResult<Hold> {
+        self.hold(&file.node, Want { must_cache: mapped, mapped, ..Want::READ }).await
+    }
+
+    /// The bytes from `offset`, fewer only at the end of the file. `uncached` is `O_DIRECT`.
+    pub async fn read(
+        &self,
+        file: &File,
+        hold: &Hold,
+        offset: u64,
+        length: u32,
+        uncached: bool,
+    ) -> FsResult<Vec<Bytes>> {
+        let wanted = offset..offset.saturating_add(length.into());
+        if hold.lease == Lease::Direct {
+            return Box::pin(self.read_shared(hold, wanted)).await;
+        }
+        let node = &hold.node;
+        let _io = node.io.read().await;
+        let mut first = true;
+        loop {
+            let changed = node.changed.notified();
+            let (next, range) = {
+                let mut state = node.state.lock();
+                let size = state.size();
+                let range = wanted.start.min(size)..wanted.end.min(size);
+                let inline = state.attr.as_ref().and_then(|attr| attr.objects()).is_none();
+                let data = state.file_data();
+                let next = if range.is_empty() {
+                    Next::Done(Vec::new())
+                } else if uncached && !data.is_unlanded(&range) {
+                    Next::Bypass(range.clone())
+                } else if let Some(parts) = data.extents.get(range.clone()) {
+                    Next::Done(parts)
+                } else {
+                    let gaps = data.extents.gaps(range.clone());
+                    let mut missing = gaps[0].start..gaps[gaps.len() - 1].end;
+                    if data.fetching.iter().any(|fetch| gaps.iter().any(|gap| overlap(fetch, gap)))
+                    {
+                        Next::Wait
+                    } else {
+                        if inline && missing.start < INLINE_BYTES {
+                            missing = 0..missing.end.max(size.min(INLINE_BYTES));
+                        }
+                        let guarded = range.start.min(missing.start)..range.end.max(missing.end);
+                        data.fetching.push(guarded.clone());
+                        Next::Fetch(guarded, missing)
+                    }
+                };
+                (next, range)
+            };
+            if std::mem::take(&mut first) && !uncached && !range.is_empty() {
+                self.read_ahead(file, range.clone(), matches!(next, Next::Fetch(..)));
+            }
+            match next {
+                Next::Done(parts) => return Ok(parts),
+                Next::Wait => changed.await,
+                Next::Bypass(range) => return self.load(hold, range).await.map(joined),
+                Next::Fetch(guarded, missing) => {
+                    return self.fetch(hold, guarded, missing, range).await;
+                }
+            }
+        }
+    }
+
+    /// Loads `missing` into the cache, lifts the guard, and returns `wanted` as it is then.
+    async fn fetch(
+        &self,
+        hold: &Hold,
+        guarded: Range<u64>,
+        missing: Range<u64>,
+        wanted: Range<u64>,
+    ) -> FsResult<Vec<Bytes>> {
+        let node = &hold.node;
+        let loaded = self.load(hold, missing).await;
+        let result = {
+            let mut state = node.state.lock();
+            let result = loaded.and_then(|pieces| {
+                self.data.keep(node.ino, &mut state, pieces);
+                // Only the loss of a write takes bytes from a guarded range.
+                state.file_data().extents.get(wanted).ok_or(FsError::Disk)
+            });
+            let fetching = &mut state.file_data().fetching;
+            fetching.iter().position(|other| *other == guarded).map(|at| fetching.swap_remove(at));
+            self.table.recount(&mut state);
+            result
+        };
+        node.changed.notify_waiters();
+        self.trim_data();
+        result
+    }
+
+    /// What the servers have of `range`, under a lease that tells us the size.
+    async fn load(&self, hold: &Hold, range: Range<u64>) -> FsResult<Pieces> {
+        loop {
+            let (striped, stored) = {
+                let mut state = hold.node.state.lock();
+                let attr = state.attr.as_ref().ok_or(FsError::LeaseLost)?;
+                let (striped, committed) = (Striped::of(attr), attr.size);
+                let stored = match striped {
+                    Some(_) => committed.max(state.file_data().reach),
+                    None => committed.min(INLINE_BYTES),
+                };
+                (striped, range.start..stored.clamp(range.start, range.end))
+            };
+            let mut pieces = match striped {
+                _ if stored.is_empty() => Vec::new(),
+                Some(file) => self.read_objects(self.pass(hold), &file, stored.clone()).await?,
+                None => match self.read_inline(hold).await? {
+                    Some((_, data)) => from_inline(&data, stored.clone()),
+                    None => continue,
+                },
+            };
+            pieces.extend(zeros(stored.end..range.end));
+            return Ok(pieces);
+        }
+    }
+
+    /// The size and the data, unless the file turns out to have objects.
+    pub(crate) async fn read_inline(&self, hold: &Hold) -> FsResult<Option<(u64, Bytes)>> {
+        let answer = self.ask(&ReadInline(hold.node.ino)).await?;
+        self.absorb(&answer.reply, answer.origin, true, |_, _, _| ());
+        let attr = answer.reply.attr;
+        Ok(attr.objects().is_none().then_some((attr.size, answer.payload)))
+    }
+
+    /// The size now, of a file under Direct.
+    pub(crate) async fn shared_size(&self, hold: &Hold) -> FsResult<u64> {
+        let size = self.ask(&GetAttr(hold.node.ino)).await?.reply.attr.size;
+        let mut state = hold.node.state.lock();
+        let reach = &mut state.file_data().reach;
+        *reach = size.max(*reach);
+        Ok(*reach)
+    }
+
+    /// Where a file under Direct has its objects, and a size that it is known to have reached.
+    pub(crate) fn shared_state(&self, hold: &Hold) -> (Option<Striped>, u64) {
+        let mut state = hold.node.state.lock();
+        (state.attr.as_ref().and_then(Striped::of), state.size().max(state.file_data().reach))
+    }
+
+    async fn read_shared(&self, hold: &Hold, wanted: Range<u64>) -> FsResult<Vec<Bytes>> {
+        let within = |size: u64| wanted.start.min(size)..wanted.end.min(size);
+        loop {
+            if let (Some(file), known) = self.shared_state(hold) {
+                // The size first: read before it, a hole could be bytes that were on their way.
+                let size = if wanted.end > known { self.shared_size(hold).await? } else { known };
+                return self.read_objects(self.pass(hold), &file, within(size)).await.map(joined);
+            }
+            if let Some((size, data)) = self.read_inline(hold).await? {
+                return Ok(joined(from_inline(&data, within(size))));
+            }
+        }
+    }
+
+    fn read_ahead(&self, file: &File, read: Range<u64>, missed: bool) {
+        let advice = {
+            let mut ahead = file.ahead.lock();
+            if missed {
+                ahead.missed();
+            }
+            ahead.advise(read, self.tuning.read_ahead_bytes, self.data.limit / 4)
+        };
+        for range in advice {
+            let (client, node) = (self.clone(), file.node.clone());
+            self.start(async move {
+                let Some(hold) = Hold::take_steady(&node, &mut node.state.lock()) else { return };
+                let Ok(_io) = node.io.try_read() else { return };
+                let missing = {
+                    let mut state = node.state.lock();
+                    let striped = state.attr.as_ref().is_some_and(|attr| attr.objects().is_some());
+                    let range = range.start..range.end.min(state.size());
+                    let data = state.file_data();
+                    let gaps = data.extents.gaps(range).into_iter();
+                    let hull = gaps.reduce(|first, last| first.start..last.end).filter(|_| striped);
+                    let free =
+                        |hull: &Range<u64>| !data.fetching.iter().any(|other| overlap(other, hull));
+                    let Some(missing) = hull.filter(free) else { return };
+                    data.fetching.push(missing.clone());
+                    missing
+                };
+                // If it fails, so will the read that needs it.
+                drop(client.fetch(&hold, missing.clone(), missing, 0..0).await);
+            });
+        }
+    }
+}

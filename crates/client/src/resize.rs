@@ -1,0 +1,195 @@
+//! Calls about a file's extent rather than its bytes: truncate, fallocate, and seeking holes.
+
+use std::ops::Range;
+use std::time::Instant;
+
+use bytes::Bytes;
+use plait_proto::change::{Commit, Op};
+use plait_proto::oss::{Alter, Alteration, Seek};
+use plait_proto::{FsError, FsResult, INLINE_BYTES, Lease, MAX_FILE_BYTES, Stripe};
+
+use crate::data_cache::zeros;
+use crate::hold::Want;
+use crate::objects::{Striped, all};
+use crate::{Client, File, Hold, Position, Writer};
+
+/// What `fallocate` does to a range.
+#[derive(Clone, Copy, Debug)]
+pub struct Allocation {
+    pub zero: bool,
+    pub reserve: bool,
+    pub extend: bool,
+}
+
+impl Client {
+    pub async fn truncate(&self, file: &File, size: u64, drop_setid: bool) -> FsResult<()> {
+        if size > MAX_FILE_BYTES {
+            return Err(FsError::FileTooLarge);
+        }
+        let mut hold =
+            self.hold_unprivileged(file, Want::WRITE.blocking_above(), drop_setid).await?;
+        if hold.lease == Lease::Direct {
+            // Every rank of an MPI job does this, and none should cost the others their leases.
+            if size >= self.shared_size(&hold).await? {
+                return self.extend(&hold, size).await;
+            }
+            drop(hold);
+            hold = self.hold(&file.node, Want::EXCLUSIVE.blocking_above()).await?;
+        }
+        let node = &hold.node;
+        let _io = node.io.write().await;
+        if size >= node.state.lock().size() {
+            return self.extend(&hold, size).await;
+        }
+        self.flush_all(node).await;
+        file.check()?;
+        let time = node.state.lock().write_time();
+        let result = self.change(Op::Shrink { ino: node.ino, size, time }, &[]).await;
+        {
+            let mut state = node.state.lock();
+            let data = state.file_data();
+            data.extents.remove(size..u64::MAX);
+            data.reach = data.reach.min(size);
+            // The MDS may have the new size and still owe the cut. It makes that good before it
+            // grants another lease.
+            state.lost_writes |= result.is_err();
+        }
+        result.map(drop).inspect_err(|_| self.surrender(node))
+    }
+
+    /// Makes the file at least `size` long, and counts as a write.
+    async fn extend(&self, hold: &Hold, size: u64) -> FsResult<()> {
+        let node = &hold.node;
+        let time = {
+            let mut state = node.state.lock();
+            if hold.lease == Lease::Exclusive {
+                self.data
+                    .unflushed
+                    .lock()
+                    .entry(node.ino)
+                    .or_insert((node.clone(), Instant::now()));
+                let written = state.wrote(size);
+                written.landed = written.landed.max(size);
+                return Ok(());
+            }
+            state.write_time()
+        };
+        let commit = Commit { ino: node.ino, size, time, extents: Vec::new(), blocks: Vec::new() };
+        self.change(Op::Commit(commit), &[]).await.map(drop)
+    }
+
+    pub async fn allocate(
+        &self,
+        file: &File,
+        range: Range<u64>,
+        how: Allocation,
+        drop_setid: bool,
+    ) -> FsResult<()> {
+        if range.end > MAX_FILE_BYTES {
+            return Err(FsError::FileTooLarge);
+        }
+        let writer = if how.zero { Writer::Append } else { Writer::Plain };
+        let hold = self.hold_to_write(file, writer, drop_setid).await?;
+        let node = &hold.node;
+        let io = node.io.write().await;
+        self.flush_all(node).await;
+        if how.reserve && range.end > INLINE_BYTES && self.shared_state(&hold).0.is_none() {
+            let _turn = node.committing.lock().await;
+            self.change(Op::Promote { ino: node.ino }, &[]).await?;
+        }
+        let (striped, size) = self.shared_state(&hold);
+        if let Some(striped) = striped {
+            if how.zero {
+                let punch = |offset, length| Alteration::Punch { offset, length };
+                let punched = self.alter_objects(&hold, &striped, range.clone(), punch).await;
+                node.state.lock().file_data().extents.remove(range.clone());
+                punched?;
+            }
+            if how.reserve {
+                let reserve = |offset, length| Alteration::Allocate { offset, length };
+                self.alter_objects(&hold, &striped, range.clone(), reserve).await?;
+            }
+        } else if how.zero {
+            drop(io);
+            let stored = size.min(INLINE_BYTES);
+            for (offset, bytes) in zeros(range.start.min(stored)..range.end.min(stored)) {
+                self.write(
+                    file,
+                    &hold,
+                    Position::At(offset),
+                    Bytes::copy_from_slice(&bytes),
+                    false,
+                )
+                .await?;
+            }
+        }
+        self.extend(&hold, if how.extend { range.end } else { 0 }).await?;
+        file.check()
+    }
+
+    async fn alter_objects(
+        &self,
+        hold: &Hold,
+        file: &Striped,
+        range: Range<u64>,
+        how: fn(u64, u64) -> Alteration,
+    ) -> FsResult<()> {
+        let pass = self.pass(hold);
+        let alter = |(stripe, span): (Stripe, Range<u64>)| async move {
+            let slot = self.object_slots.take().await;
+            let (object, how) = (file.locate(stripe), how(span.start, span.end - span.start));
+            let call = Alter { pass, tag: slot.tag(), object, how, time: None };
+            let stat = self.call_object(&object, &call).await?;
+            hold.node.state.lock().file_data().blocks.insert(stripe.id, stat.blocks);
+            Ok(())
+        };
+        let calls: Vec<_> = file.layout.spans(range).map(alter).collect();
+        all(calls).await.map(drop)
+    }
+
+    /// The first hole, or the first data, at or after `offset`.
+    pub async fn seek(&self, file: &File, offset: u64, hole: bool) -> FsResult<u64> {
+        let hold = self.hold_to_read(file, false).await?;
+        let _io = hold.node.io.read().await;
+        let size = match hold.lease {
+            Lease::Direct => self.shared_size(&hold).await?,
+            _ => hold.node.state.lock().size(),
+        };
+        if offset >= size {
+            return Err(FsError::NoSuchOffset);
+        }
+        self.flush_all(&hold.node).await;
+        let inline = match self.shared_state(&hold).0 {
+            Some(_) => None,
+            None => self.read_inline(&hold).await?,
+        };
+        let found = match (inline, self.shared_state(&hold).0) {
+            (Some((_, data)), _) if hole => Some(offset.max(data.len() as u64)),
+            (Some((_, data)), _) => Some(offset).filter(|offset| *offset < data.len() as u64),
+            (None, file) => {
+                self.seek_objects(&hold, &file.ok_or(FsError::LeaseLost)?, offset..size, hole)
+                    .await?
+            }
+        };
+        found.filter(|found| *found < size).or(hole.then_some(size)).ok_or(FsError::NoSuchOffset)
+    }
+
+    async fn seek_objects(
+        &self,
+        hold: &Hold,
+        file: &Striped,
+        range: Range<u64>,
+        hole: bool,
+    ) -> FsResult<Option<u64>> {
+        let pass = self.pass(hold);
+        let seek = |(stripe, span): (Stripe, Range<u64>)| async move {
+            let object = file.locate(stripe);
+            let found =
+                self.call_object(&object, &Seek { pass, object, offset: span.start, hole }).await?;
+            let found = found.or(hole.then_some(span.start));
+            Ok(found.filter(|found| span.contains(found)).map(|found| stripe.file_offset(found)))
+        };
+        let calls: Vec<_> = file.layout.spans(range).map(seek).collect();
+        Ok(all(calls).await?.into_iter().flatten().min())
+    }
+}

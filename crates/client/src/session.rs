@@ -1,0 +1,321 @@
+//! The session with the MDS: calls that outlast connections, heartbeats, reclaim and eviction.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use plait_net::{CallError, Connection, Key, Network, Slots};
+use plait_proto::change::{Changed, Op};
+use plait_proto::cluster::Wire;
+use plait_proto::mds::{Attach, Change, Heartbeat, MAX_BATCH, Pulse, Reclaim, Seat};
+use plait_proto::{Call, Epoch, FsError, FsResult, SessionId, Tag};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use crate::Client;
+use crate::callbacks::Callbacks;
+
+const LONGEST_HEARTBEAT: Duration = Duration::from_secs(1);
+const FIRST_REDIAL: Duration = Duration::from_millis(5);
+const LONGEST_REDIAL: Duration = Duration::from_millis(250);
+const BUSY_PAUSE: Duration = Duration::from_millis(10);
+const DISTRUST_TICK: Duration = Duration::from_millis(100);
+/// Slots below this are for changes made under a lease. A recall waits for those, so they must
+/// never wait behind changes that wait for a recall.
+const LEASED_SLOTS: u16 = Tag::SLOTS / 2;
+
+/// Counts the times that the MDS forgot this client's leases and locks. What a reply of an
+/// earlier era grants was not reclaimed, and is worth nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Era(u64);
+
+/// Under what a reply was given.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Origin {
+    pub session: SessionId,
+    pub era: Era,
+}
+
+pub(crate) struct Answer<R> {
+    pub reply: R,
+    pub payload: Bytes,
+    pub origin: Origin,
+}
+
+#[derive(Clone)]
+enum Link {
+    Away,
+    Up { connection: Connection, origin: Origin, term: Duration },
+    Ended,
+}
+
+pub(crate) struct Dialler {
+    pub net: Network,
+    pub key: Key,
+    pub addresses: Vec<String>,
+    pub callbacks: Arc<Callbacks>,
+}
+
+pub(crate) struct Session {
+    seat: Seat,
+    link: watch::Sender<Link>,
+    /// 0 before the first attach and after an eviction.
+    id: AtomicU64,
+    era: AtomicU64,
+    epoch: AtomicU64,
+    started: Instant,
+    /// Nanoseconds from `started` until which the MDS cannot have evicted us, with a margin.
+    safe_until: AtomicU64,
+    /// `safe_until` while connected, and otherwise 0.
+    trusted_until: AtomicU64,
+    pub lease_budget: AtomicU64,
+    leased_slots: Slots,
+    other_slots: Slots,
+}
+
+impl Session {
+    pub(crate) fn new(seat: Seat) -> Self {
+        Self {
+            seat,
+            link: watch::Sender::new(Link::Away),
+            id: AtomicU64::new(0),
+            era: AtomicU64::new(0),
+            epoch: AtomicU64::new(0),
+            started: Instant::now(),
+            safe_until: AtomicU64::new(0),
+            trusted_until: AtomicU64::new(0),
+            lease_budget: AtomicU64::new(u64::MAX),
+            leased_slots: Slots::new(0..LEASED_SLOTS),
+            other_slots: Slots::new(LEASED_SLOTS..Tag::SLOTS),
+        }
+    }
+
+    pub(crate) fn era(&self) -> Era {
+        Era(self.era.load(SeqCst))
+    }
+
+    pub(crate) fn epoch(&self) -> Epoch {
+        Epoch(self.epoch.load(SeqCst))
+    }
+
+    pub(crate) fn saw_epoch(&self, epoch: Epoch) {
+        self.epoch.fetch_max(epoch.0, SeqCst);
+    }
+
+    fn left(&self, until: &AtomicU64) -> Option<Duration> {
+        Duration::from_nanos(until.load(SeqCst)).checked_sub(self.started.elapsed())
+    }
+
+    /// How much longer leases can be relied on without hearing from the MDS.
+    pub(crate) fn trust(&self) -> Option<Duration> {
+        self.left(&self.trusted_until)
+    }
+
+    pub(crate) async fn trusted(&self) -> FsResult<()> {
+        let mut link = self.link.subscribe();
+        let settled = link.wait_for(|link| matches!(link, Link::Ended) || self.trust().is_some());
+        match settled.await.as_deref() {
+            Ok(Link::Ended) | Err(_) => Err(FsError::Evicted),
+            _ => Ok(()),
+        }
+    }
+
+    async fn connection(&self) -> FsResult<(Connection, Origin)> {
+        let usable = |link: &Link| match link {
+            Link::Up { connection, .. } if connection.is_closed() => None,
+            Link::Up { connection, origin, .. } => Some(Ok((connection.clone(), *origin))),
+            Link::Away => None,
+            Link::Ended => Some(Err(FsError::Evicted)),
+        };
+        if let Some(found) = usable(&self.link.borrow()) {
+            return found;
+        }
+        let (mut link, mut found) = (self.link.subscribe(), None);
+        drop(
+            link.wait_for(|link| {
+                found = usable(link);
+                found.is_some()
+            })
+            .await,
+        );
+        found.unwrap_or(Err(FsError::Evicted))
+    }
+
+    /// Sends `call` until it is answered. One that is not `repeatable` fails if the session ends
+    /// first, since the MDS no longer knows whether it ran.
+    pub(crate) async fn send<C: Call>(
+        &self,
+        call: &C,
+        payload: &[Bytes],
+        repeatable: bool,
+    ) -> FsResult<Answer<C::Reply>> {
+        let mut first = None;
+        loop {
+            let (connection, origin) = self.connection().await?;
+            if *first.get_or_insert(origin.session) != origin.session && !repeatable {
+                return Err(FsError::Evicted);
+            }
+            match connection.call_with(call, payload).await {
+                Ok((reply, payload)) => return Ok(Answer { reply, payload, origin }),
+                Err(CallError::Remote(FsError::Busy)) => sleep(BUSY_PAUSE).await,
+                // Only the next attach can tell an eviction from a connection that was replaced.
+                Err(CallError::Link(_) | CallError::Remote(FsError::Evicted)) => connection.close(),
+                Err(CallError::Remote(error)) => return Err(error),
+            }
+        }
+    }
+
+    pub(crate) fn describe(&self) -> (SessionId, Option<Wire>) {
+        let wire = match &*self.link.borrow() {
+            Link::Up { connection, .. } => Some(connection.wire()),
+            _ => None,
+        };
+        (SessionId(self.id.load(SeqCst)), wire)
+    }
+
+    pub(crate) fn end(&self) -> Option<Connection> {
+        self.trusted_until.store(0, SeqCst);
+        match self.link.send_replace(Link::Ended) {
+            Link::Up { connection, .. } => Some(connection),
+            _ => None,
+        }
+    }
+
+    /// The MDS heard from us at `sent` or later.
+    fn renew(&self, sent: Instant, term: Duration) {
+        let until = (sent - self.started).saturating_add(term - term / 4);
+        let nanos = u64::try_from(until.as_nanos()).unwrap_or(u64::MAX);
+        self.safe_until.store(nanos, SeqCst);
+        self.trusted_until.store(nanos, SeqCst);
+    }
+}
+
+impl Client {
+    /// Asks the MDS something that can safely be asked twice.
+    pub(crate) async fn ask<C: Call>(&self, call: &C) -> FsResult<Answer<C::Reply>> {
+        self.counters.mds_requests.fetch_add(1, Relaxed);
+        self.session.send(call, &[], true).await
+    }
+
+    pub(crate) async fn send_change(&self, op: Op, payload: &[Bytes]) -> FsResult<Answer<Changed>> {
+        self.check_writable()?;
+        self.counters.mds_requests.fetch_add(1, Relaxed);
+        let Session { leased_slots, other_slots, .. } = &self.session;
+        let slot = if op.is_under_lease() { leased_slots } else { other_slots }.take().await;
+        self.session.send(&Change { tag: slot.tag(), op }, payload, false).await
+    }
+
+    fn take_pulse(&self, pulse: Pulse) {
+        self.session.saw_epoch(pulse.epoch);
+        self.session.lease_budget.store(pulse.lease_budget, Relaxed);
+        self.targets.expect(pulse.targets_version);
+    }
+
+    /// Carries the session over to `connection`, or starts a new one if it has ended.
+    pub(crate) async fn attach(&self, connection: &Connection) -> Result<(), CallError> {
+        let session = &self.session;
+        let sent = Instant::now();
+        let attached = loop {
+            let resume = Some(SessionId(session.id.load(SeqCst))).filter(|id| id.0 != 0);
+            match connection.call(&Attach { resume, seat: session.seat.clone() }).await {
+                Err(CallError::Remote(FsError::Evicted)) if resume.is_some() => {
+                    tracing::error!(
+                        "the MDS evicted this client; unflushed writes and locks are lost"
+                    );
+                    session.era.fetch_add(1, SeqCst);
+                    session.id.store(0, SeqCst);
+                    self.void_leases();
+                    self.void_locks();
+                }
+                result => break result?,
+            }
+        };
+        session.id.store(attached.session.0, SeqCst);
+        self.take_pulse(attached.pulse);
+        if attached.must_reclaim {
+            session.era.fetch_add(1, SeqCst);
+            self.reclaim(connection).await?;
+        }
+        let origin = Origin { session: attached.session, era: session.era() };
+        session.renew(sent, attached.term);
+        session.link.send_replace(Link::Up {
+            connection: connection.clone(),
+            origin,
+            term: attached.term,
+        });
+        Ok(())
+    }
+
+    async fn reclaim(&self, connection: &Connection) -> Result<(), CallError> {
+        let nodes = self.table.all();
+        let holdings: Vec<_> =
+            nodes.iter().filter_map(|node| node.state.lock().claim(node.ino)).collect();
+        for batch in holdings.chunks(MAX_BATCH) {
+            connection.call(&Reclaim { holdings: batch.to_vec(), ..Reclaim::default() }).await?;
+        }
+        for batch in self.locks.all().chunks(MAX_BATCH) {
+            connection.call(&Reclaim { locks: batch.to_vec(), ..Reclaim::default() }).await?;
+        }
+        connection.call(&Reclaim { last: true, ..Reclaim::default() }).await
+    }
+
+    async fn heartbeats(&self, connection: &Connection, term: Duration) {
+        while timeout(LONGEST_HEARTBEAT.min(term / 8), connection.closed()).await.is_err() {
+            let sent = Instant::now();
+            let Ok(Ok(pulse)) = timeout(term / 2, connection.call(&Heartbeat)).await else {
+                return;
+            };
+            self.take_pulse(pulse);
+            self.session.renew(sent, term);
+            self.session.link.send_modify(|_| {});
+        }
+    }
+
+    pub(crate) async fn keep_session(self, dialler: Dialler) {
+        let Dialler { net, key, addresses, callbacks } = dialler;
+        loop {
+            let Link::Up { connection, term, .. } = self.session.link.borrow().clone() else {
+                return;
+            };
+            self.heartbeats(&connection, term).await;
+            // Once we are gone from our seat, a successor can have us evicted at any moment.
+            self.session.trusted_until.store(0, SeqCst);
+            self.session.link.send_replace(Link::Away);
+            connection.close();
+            tracing::warn!("lost the MDS; calls wait until it is back");
+
+            let (mut pause, mut complaint) = (FIRST_REDIAL, String::new());
+            loop {
+                let attempt = async {
+                    let dial =
+                        net.connect(&addresses, Some(self.fs), &key, Some(callbacks.clone()));
+                    let connection = dial.await.map_err(CallError::Link)?;
+                    self.attach(&connection).await.inspect_err(|_| connection.close())
+                };
+                let Err(error) = attempt.await else { break };
+                if std::mem::replace(&mut complaint, error.to_string()) != complaint {
+                    tracing::warn!("cannot reach the MDS: {complaint}");
+                }
+                sleep(pause).await;
+                pause = LONGEST_REDIAL.min(pause * 2);
+            }
+            tracing::info!("the MDS is back");
+        }
+    }
+
+    /// Pages above us are read without asking, so they must go before we could be evicted.
+    pub(crate) async fn keep_distrusting(self) {
+        let mut was_safe = true;
+        loop {
+            sleep(DISTRUST_TICK).await;
+            let safe = self.session.left(&self.session.safe_until).is_some();
+            if std::mem::replace(&mut was_safe, safe) && !safe {
+                for node in self.table.all().iter().filter(|node| self.above_has_data(node.ino)) {
+                    self.surrender(node);
+                }
+            }
+        }
+    }
+}

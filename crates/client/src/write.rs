@@ -1,0 +1,237 @@
+//! Writing: into the cache under Exclusive, and straight to the servers under Direct.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use plait_proto::change::{Commit, Op, SetAttr};
+use plait_proto::{FsError, FsResult, INLINE_BYTES, Lease, MAX_FILE_BYTES, MAX_PAYLOAD_BYTES};
+
+use crate::hold::Want;
+use crate::objects::{Parcel, all, extents, parcels};
+use crate::{Client, File, Hold};
+
+/// A writer that finds no room for this long sends its own bytes: the room may be taken by bytes
+/// for a server that is away.
+const ROOM_PATIENCE: Duration = Duration::from_secs(1);
+const CHUNK_BYTES: u64 = MAX_PAYLOAD_BYTES as u64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Position {
+    At(u64),
+    End,
+}
+
+/// Where a write comes from, which decides the lease that it needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Writer {
+    Plain,
+    /// Only the Exclusive holder knows where the end is.
+    Append,
+    /// It passes through the cache above, and stays there.
+    ThroughCache,
+    /// The cache above is writing a dirty page back, perhaps because we are revoking it.
+    Page,
+}
+
+fn span(offset: u64, data: &Bytes) -> FsResult<Range<u64>> {
+    let end = offset.checked_add(data.len() as u64).filter(|end| *end <= MAX_FILE_BYTES);
+    Ok(offset..end.ok_or(FsError::FileTooLarge)?)
+}
+
+impl Client {
+    /// Gets the lease for a write, and first takes away what a write must: capabilities, and with
+    /// `drop_setid` the setuid and setgid bits.
+    pub async fn hold_to_write(
+        &self,
+        file: &File,
+        writer: Writer,
+        drop_setid: bool,
+    ) -> FsResult<Hold> {
+        let want = match writer {
+            Writer::Plain => Want::WRITE,
+            Writer::Append => Want::EXCLUSIVE,
+            Writer::ThroughCache => Want::EXCLUSIVE.blocking_above(),
+            Writer::Page => {
+                let want = Want { patience: Some(Duration::ZERO), ..Want::EXCLUSIVE };
+                return self.hold(&file.node, want).await;
+            }
+        };
+        self.hold_unprivileged(file, want, drop_setid).await
+    }
+
+    pub(crate) async fn hold_unprivileged(
+        &self,
+        file: &File,
+        want: Want,
+        drop_setid: bool,
+    ) -> FsResult<Hold> {
+        if !file.writable {
+            return Err(FsError::BadHandle);
+        }
+        loop {
+            file.check()?;
+            let hold = self.hold(&file.node, want).await?;
+            let privileged = file.node.state.lock().attr.as_ref().is_some_and(|attr| {
+                attr.has_capability || (drop_setid && attr.mode != attr.unprivileged_mode())
+            });
+            if !privileged {
+                return Ok(hold);
+            }
+            drop(hold);
+            let set = SetAttr {
+                ino: file.ino(),
+                drop_setid,
+                drop_capability: true,
+                ..SetAttr::default()
+            };
+            Box::pin(self.setattr(set)).await?;
+        }
+    }
+
+    /// Writes all of `data`, and returns where. With `uncached`, the servers have it by then.
+    pub async fn write(
+        &self,
+        file: &File,
+        hold: &Hold,
+        position: Position,
+        data: Bytes,
+        uncached: bool,
+    ) -> FsResult<u64> {
+        match (hold.lease, position) {
+            (Lease::Exclusive, _) => self.write_behind(file, hold, position, data, uncached).await,
+            (Lease::Direct, Position::At(offset)) => {
+                Box::pin(self.write_shared(hold, offset, data)).await.map(|()| offset)
+            }
+            _ => Err(FsError::LeaseLost),
+        }
+    }
+
+    /// Reserves room for dirty bytes, or says that there is none to be had.
+    async fn reserve(&self, bytes: u64) -> bool {
+        let cache = &self.data;
+        let deadline = tokio::time::Instant::now() + ROOM_PATIENCE;
+        while bytes <= cache.dirty_limit {
+            let landed = cache.landed.notified();
+            // Tiny writes fill the cache with their bookkeeping long before they fill the limit.
+            let crammed = cache.bytes() > cache.limit + cache.dirty_limit / 8;
+            let take = |held: u64| {
+                (held + bytes <= cache.dirty_limit && !(crammed && held > 0))
+                    .then_some(held + bytes)
+            };
+            if cache.unlanded.fetch_update(Relaxed, Relaxed, take).is_ok() {
+                return true;
+            }
+            if crammed || cache.unsent.load(Relaxed) > cache.dirty_limit / 4 {
+                cache.pressure.notify_one();
+            }
+            if tokio::time::timeout_at(deadline, landed).await.is_err() {
+                break;
+            }
+        }
+        false
+    }
+
+    async fn write_behind(
+        &self,
+        file: &File,
+        hold: &Hold,
+        position: Position,
+        data: Bytes,
+        uncached: bool,
+    ) -> FsResult<u64> {
+        let (node, cache, length) = (&hold.node, &self.data, data.len() as u64);
+        let _io = node.io.read().await;
+        let behind = !uncached && self.reserve(length).await;
+        if !behind {
+            cache.unlanded.fetch_add(length, Relaxed);
+        }
+        let (range, full) = {
+            let mut state = node.state.lock();
+            let offset = if let Position::At(offset) = position { offset } else { state.size() };
+            let range = span(offset, &data).inspect_err(|_| cache.release(length))?;
+            if range.is_empty() {
+                return Ok(offset);
+            }
+            if state.written.is_none() {
+                cache.unflushed.lock().insert(node.ino, (node.clone(), Instant::now()));
+            }
+            state.wrote(range.end);
+            let file = state.file_data();
+            let fresh: u64 = file.dirty.gaps(&range).map(|gap| gap.end - gap.start).sum();
+            file.extents.write(offset, cache.metered(data));
+            file.dirty.insert(range.clone());
+            file.dirty_bytes += fresh;
+            cache.release(length - fresh);
+            if cache.unsent.fetch_add(fresh, Relaxed) + fresh > cache.dirty_limit / 2 && behind {
+                cache.pressure.notify_one();
+            }
+            // The chunks that this write has completed need not wait for more.
+            let chunks = offset / CHUNK_BYTES * CHUNK_BYTES..range.end / CHUNK_BYTES * CHUNK_BYTES;
+            let run = file.dirty.get(&offset).map_or(offset, |run| run.start);
+            (range, chunks.start.max(run.next_multiple_of(CHUNK_BYTES))..chunks.end)
+        };
+        self.trim_data();
+        if !behind {
+            Box::pin(self.flush_range(node, range.clone())).await;
+            if uncached {
+                node.state.lock().file_data().evict(&range);
+            }
+            file.check()?;
+        } else if !full.is_empty() {
+            let (client, node) = (self.clone(), node.clone());
+            self.runtime.spawn(async move { client.push(&node, full).await });
+        }
+        Ok(range.start)
+    }
+
+    async fn write_shared(&self, hold: &Hold, offset: u64, data: Bytes) -> FsResult<()> {
+        let (ino, range) = (hold.node.ino, span(offset, &data)?);
+        let time = hold.node.state.lock().write_time();
+        let (file, known) = loop {
+            if let (Some(file), known) = self.shared_state(hold) {
+                break (file, known);
+            }
+            if range.end <= INLINE_BYTES {
+                let extents = extents([(offset, data.len() as u64)]);
+                let commit = Commit { ino, size: range.end, time, extents, blocks: Vec::new() };
+                match self.change(Op::Commit(commit), std::slice::from_ref(&data)).await {
+                    Err(FsError::Promoted) => {}
+                    result => return result.map(drop),
+                }
+            }
+            self.change(Op::Promote { ino }, &[]).await?;
+        };
+        let pass = self.pass(hold);
+        let send = async |range: Range<u64>, hidden: bool| {
+            let write = async |parcel: &Parcel| {
+                let part = |file: &Range<u64>| {
+                    data.slice((file.start - offset) as usize..(file.end - offset) as usize)
+                };
+                let payload = parcel.pieces.iter().map(|piece| part(&piece.file)).collect();
+                self.write_parcel(pass, &file, (parcel, payload), Some(time), hidden).await
+            };
+            let parcels = parcels(&file.layout, [range]);
+            let mut writes = Vec::with_capacity(parcels.len());
+            for parcel in &parcels {
+                writes.push(write(parcel));
+            }
+            all(writes).await
+        };
+        // Readers learn the size from the objects, so the end must land after all that it reveals.
+        let last =
+            file.layout.pieces(range.clone()).last().map_or(offset, |piece| piece.file.start);
+        let last = last.max(range.end.saturating_sub(CHUNK_BYTES));
+        if last > known.max(offset) {
+            send(offset..last, true).await?;
+            send(last..range.end, false).await?;
+        } else {
+            send(range.clone(), false).await?;
+        }
+        let mut state = hold.node.state.lock();
+        let reach = &mut state.file_data().reach;
+        *reach = range.end.max(*reach);
+        Ok(())
+    }
+}

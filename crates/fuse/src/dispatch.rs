@@ -1,0 +1,753 @@
+//! Each kernel request: its arguments to a call, and the result to a reply.
+
+use std::ffi::OsStr;
+use std::io::IoSlice;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use fuser::{
+    BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, Filesystem, FopenFlags, Generation,
+    INodeNo, InitFlags, IoctlFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags,
+    ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyIoctl,
+    ReplyLock, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId,
+    TimeOrNow, Version, WriteFlags,
+};
+use plait_client::{Dir, DirEntry};
+use plait_proto::change::{Make, New, Remove, Rename, RenameMode, SetAttr, SetXattr};
+use plait_proto::lock::{self, Family, Lock};
+use plait_proto::{
+    Attr, Body, Cookie, FsError, FsResult, MAX_NAME_BYTES, MAX_PAYLOAD_BYTES, Name, control,
+};
+
+use crate::Fs;
+use crate::caller::Caller;
+use crate::convert::{
+    BLOCK_BYTES, file_type, lock_kind, lock_mode, node_kind, permissions, set_time,
+};
+use crate::handles::Target;
+use crate::io::{Opened, Opening, WriteRequest};
+use crate::kernel::AttrReply;
+use crate::serve::Reply;
+
+/// Asked for where the kernel has them; none is needed for correctness but the first five, which
+/// every supported kernel has. Never the writeback cache: it ignores our sizes.
+const CAPABILITIES: InitFlags = InitFlags::FUSE_POSIX_LOCKS
+    .union(InitFlags::FUSE_FLOCK_LOCKS)
+    .union(InitFlags::FUSE_POSIX_ACL)
+    .union(InitFlags::FUSE_DONT_MASK)
+    .union(InitFlags::FUSE_HAS_IOCTL_DIR)
+    .union(InitFlags::FUSE_ATOMIC_O_TRUNC)
+    .union(InitFlags::FUSE_PARALLEL_DIROPS)
+    .union(InitFlags::FUSE_ASYNC_DIO)
+    .union(InitFlags::FUSE_EXPLICIT_INVAL_DATA)
+    .union(InitFlags::FUSE_HANDLE_KILLPRIV_V2)
+    .union(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP);
+/// A READ that the kernel held back would have its pages locked without our knowing.
+const MAX_BACKGROUND: u16 = u16::MAX;
+/// Inode numbers are never reused.
+const GENERATION: Generation = Generation(0);
+/// More parts than this are copied together: a reply is one `writev`.
+const MAX_REPLY_PARTS: usize = 256;
+
+pub(crate) struct Dispatcher(pub Arc<Fs>);
+
+fn done(_: &Fs, reply: ReplyEmpty, (): ()) {
+    reply.ok();
+}
+
+/// A reply that makes an inode can land after an invalidation, so its attributes expire at once.
+fn made(fs: &Fs, reply: ReplyEntry, attr: Attr) {
+    reply.entry(&Duration::ZERO, &fs.numbering.attr(&attr), GENERATION);
+}
+
+fn created(fs: &Fs, reply: ReplyCreate, (attr, opened): (Attr, Opened)) {
+    let (handle, flags) = opened.hand_over(fs);
+    reply.created(&Duration::ZERO, &fs.numbering.attr(&attr), GENERATION, handle, flags);
+}
+
+fn sized(room: u32) -> impl FnOnce(&Fs, ReplyXattr, Vec<u8>) {
+    move |_, reply, value| match value.len() as u32 {
+        length if room == 0 => reply.size(length),
+        length if length > room => reply.error(Errno::ERANGE),
+        _ => reply.data(&value),
+    }
+}
+
+impl Dispatcher {
+    fn making(
+        &self,
+        (parent, name): (INodeNo, Option<&OsStr>),
+        what: FsResult<New>,
+        (mode, umask): (u32, u32),
+        Owner { uid, gid }: Owner,
+    ) -> FsResult<Make> {
+        let name = name.map(|name| Name::new(name.as_bytes())).transpose()?;
+        let (mode, umask) = (permissions(mode), permissions(umask) & 0o777);
+        Ok(Make { dir: self.0.numbering.ino(parent), name, what: what?, mode, umask, uid, gid })
+    }
+
+    fn make(&self, req: &Request, make: FsResult<Make>, reply: ReplyEntry) {
+        self.0.serve(req, reply, async |fs| fs.client.make(make?).await, made);
+    }
+
+    fn make_and_open(&self, req: &Request, make: FsResult<Make>, how: Opening, reply: ReplyCreate) {
+        let caller = Caller::of(req);
+        self.0.serve(req, reply, async move |fs| fs.create(caller, make?, how).await, created);
+    }
+
+    fn opening(&self, req: &Request, flags: i32, kill_suid_gid: bool) -> Opening {
+        Opening { flags, drop_setid: self.0.drops_setid(Caller::of(req), kill_suid_gid) }
+    }
+
+    fn remove(
+        &self,
+        req: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        directory: bool,
+        reply: ReplyEmpty,
+    ) {
+        let (caller, place) = (Caller::of(req), self.0.numbering.place(parent, name));
+        let work = async move |fs: Arc<Fs>| {
+            let place = place?;
+            Fs::as_user(caller, |user| {
+                fs.client.remove(Remove { place: place.clone(), directory, user })
+            })
+            .await
+        };
+        self.0.serve(req, reply, work, done);
+    }
+
+    fn change_xattr(
+        &self,
+        req: &Request,
+        ino: INodeNo,
+        name: &OsStr,
+        value: Option<&[u8]>,
+        flags: i32,
+        reply: ReplyEmpty,
+    ) {
+        let set = SetXattr {
+            ino: self.0.numbering.ino(ino),
+            name: name.as_bytes().to_vec(),
+            value: value.map(<[u8]>::to_vec),
+            must_exist: [(libc::XATTR_CREATE, false), (libc::XATTR_REPLACE, true)]
+                .into_iter()
+                .find_map(|(flag, exists)| (flags & flag != 0).then_some(exists)),
+            drop_setgid: false,
+        };
+        let caller = Caller::of(req);
+        self.0.serve(req, reply, async move |fs| fs.set_xattr(caller, set).await, done);
+    }
+
+    fn describe_lock(
+        &self,
+        ino: INodeNo,
+        owner: LockOwner,
+        (first, last): (u64, u64),
+        kind: i32,
+        pid: u32,
+    ) -> FsResult<Lock> {
+        let (ino, owner) = (self.0.numbering.ino(ino), lock::Owner(owner.0));
+        Ok(Lock { ino, family: Family::Fcntl, owner, pid, first, last, mode: lock_mode(kind)? })
+    }
+
+    /// Unlike other calls, a wait for a lock ends at any signal.
+    fn lock(
+        &self,
+        req: &Request,
+        fh: FileHandle,
+        lock: FsResult<Lock>,
+        wait: bool,
+        reply: ReplyEmpty,
+    ) {
+        let id = req.request_id();
+        let work = async move |fs: Arc<Fs>| {
+            let interrupt = wait.then(|| fs.interrupts.raised(id));
+            fs.client.set_lock(fs.handles.get(fh)?.file()?, lock?, interrupt).await
+        };
+        self.0.serve(req, reply, work, done);
+    }
+}
+
+impl Filesystem for Dispatcher {
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> std::io::Result<()> {
+        let granted = CAPABILITIES & config.capabilities();
+        let refused = |what: &str| std::io::Error::other(format!("the kernel refused {what}"));
+        config.add_capabilities(granted).map_err(|flags| refused(&format!("{flags:?}")))?;
+        config.set_max_write(MAX_PAYLOAD_BYTES as u32).map_err(|_| refused("1 MiB writes"))?;
+        config.set_max_background(MAX_BACKGROUND).map_err(|_| refused("a deep queue"))?;
+        self.0
+            .kernel_flags_setid
+            .get_or_init(|| granted.contains(InitFlags::FUSE_HANDLE_KILLPRIV_V2));
+        self.0.kernel.orders_lookups.store(config.kernel_abi() >= Version(7, 42), Relaxed);
+        tracing::info!(abi = ?config.kernel_abi(), lacking = ?(CAPABILITIES - granted), "mounted");
+        Ok(())
+    }
+
+    fn interrupt(&self, _: &Request, id: RequestId) -> Result<(), Errno> {
+        self.0.interrupts.raise(id);
+        Ok(())
+    }
+
+    fn lookup(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let place = self.0.numbering.place(parent, name);
+        self.0.serve(
+            req,
+            reply,
+            async |fs| fs.client.lookup(place?).await,
+            |fs, reply, found| {
+                let lifetime = fs.kernel.attr_lifetime(&found, AttrReply::Lookup);
+                reply.entry_with_ttls(
+                    &lifetime,
+                    &Duration::ZERO,
+                    &fs.numbering.attr(&found.attr),
+                    GENERATION,
+                );
+            },
+        );
+    }
+
+    fn forget(&self, _: &Request, ino: INodeNo, _: u64) {
+        self.0.kernel.forgotten(self.0.numbering.ino(ino));
+    }
+
+    fn getattr(&self, req: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        let ino = self.0.numbering.ino(ino);
+        self.0.serve(
+            req,
+            reply,
+            async move |fs| fs.client.getattr(ino).await,
+            |fs, reply, found| {
+                let lifetime = fs.kernel.attr_lifetime(&found, AttrReply::Getattr);
+                reply.attr(&lifetime, &fs.numbering.attr(&found.attr));
+            },
+        );
+    }
+
+    fn setattr(
+        &self,
+        req: &Request,
+        ino: INodeNo,
+        mode: Option<u32>,
+        uid: Option<u32>,
+        gid: Option<u32>,
+        size: Option<u64>,
+        atime: Option<TimeOrNow>,
+        mtime: Option<TimeOrNow>,
+        _: Option<SystemTime>,
+        fh: Option<FileHandle>,
+        _: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<BsdFileFlags>,
+        kill_suid_gid: bool,
+        reply: ReplyAttr,
+    ) {
+        let (caller, ino) = (Caller::of(req), self.0.numbering.ino(ino));
+        let nothing = SetAttr { ino, ..SetAttr::default() };
+        let (mode, atime, mtime) =
+            (mode.map(permissions), atime.map(set_time), mtime.map(set_time));
+        let set = SetAttr { mode, uid, gid, atime, mtime, ..nothing };
+        let work = async move |fs: Arc<Fs>| {
+            if let Some(size) = size {
+                let open = fh.and_then(|fh| fs.handles.get(fh).ok());
+                fs.truncate(
+                    ino,
+                    open.as_ref().and_then(|open| open.file().ok()),
+                    size,
+                    kill_suid_gid,
+                )
+                .await?;
+                if set == nothing {
+                    return Ok(fs.client.getattr(ino).await?.attr);
+                }
+            }
+            fs.set_attr(caller, set).await
+        };
+        self.0.serve(req, reply, work, |fs, reply, attr| {
+            reply.attr(&Duration::ZERO, &fs.numbering.attr(&attr))
+        });
+    }
+
+    fn readlink(&self, req: &Request, ino: INodeNo, reply: ReplyData) {
+        let ino = self.0.numbering.ino(ino);
+        self.0.serve(
+            req,
+            reply,
+            async move |fs| fs.client.identity(ino).await,
+            |_, reply, attr| match attr.body {
+                Body::Symlink(target) => reply.data(&target),
+                _ => reply.fail(&FsError::Invalid),
+            },
+        );
+    }
+
+    fn mknod(
+        &self,
+        req: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        umask: u32,
+        rdev: u32,
+        owner: Owner,
+        reply: ReplyEntry,
+    ) {
+        self.make(
+            req,
+            self.making((parent, Some(name)), node_kind(mode, rdev), (mode, umask), owner),
+            reply,
+        );
+    }
+
+    fn mkdir(
+        &self,
+        req: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        umask: u32,
+        owner: Owner,
+        reply: ReplyEntry,
+    ) {
+        self.make(
+            req,
+            self.making((parent, Some(name)), Ok(New::Directory), (mode, umask), owner),
+            reply,
+        );
+    }
+
+    fn symlink(
+        &self,
+        req: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        target: &Path,
+        owner: Owner,
+        reply: ReplyEntry,
+    ) {
+        let what = New::Symlink(target.as_os_str().as_bytes().to_vec());
+        self.make(req, self.making((parent, Some(name)), Ok(what), (0o777, 0), owner), reply);
+    }
+
+    fn create(
+        &self,
+        req: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        umask: u32,
+        flags: i32,
+        kill_suid_gid: bool,
+        owner: Owner,
+        reply: ReplyCreate,
+    ) {
+        let how = self.opening(req, flags, kill_suid_gid);
+        let make =
+            self.making((parent, Some(name)), Ok(New::File(how.usage())), (mode, umask), owner);
+        self.make_and_open(req, make, how, reply);
+    }
+
+    fn tmpfile(
+        &self,
+        req: &Request,
+        parent: INodeNo,
+        mode: u32,
+        umask: u32,
+        flags: i32,
+        kill_suid_gid: bool,
+        owner: Owner,
+        reply: ReplyCreate,
+    ) {
+        let how = self.opening(req, flags, kill_suid_gid);
+        let make = self.making((parent, None), Ok(New::File(how.usage())), (mode, umask), owner);
+        let caller = Caller::of(req);
+        self.0.serve(
+            req,
+            reply,
+            async move |fs| fs.create(caller, make?, how).await,
+            |fs, reply, (attr, opened)| {
+                // The kernel takes one link away from whatever it is told.
+                created(fs, reply, (Attr { nlink: 1, ..attr }, opened));
+            },
+        );
+    }
+
+    fn link(&self, req: &Request, ino: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let (ino, place) = (self.0.numbering.ino(ino), self.0.numbering.place(parent, name));
+        self.0.serve(req, reply, async move |fs| fs.client.link(ino, place?).await, made);
+    }
+
+    fn unlink(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.remove(req, parent, name, false, reply);
+    }
+
+    fn rmdir(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.remove(req, parent, name, true, reply);
+    }
+
+    fn rename(
+        &self,
+        req: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        new_parent: INodeNo,
+        new_name: &OsStr,
+        flags: RenameFlags,
+        _: Option<Owner>,
+        reply: ReplyEmpty,
+    ) {
+        let mode = match flags.bits() {
+            0 => RenameMode::Replace,
+            libc::RENAME_NOREPLACE => RenameMode::NoReplace,
+            libc::RENAME_EXCHANGE => RenameMode::Exchange,
+            _ => return reply.fail(&FsError::Invalid),
+        };
+        let (caller, numbering) = (Caller::of(req), self.0.numbering);
+        let (from, to) = (numbering.place(parent, name), numbering.place(new_parent, new_name));
+        let work = async move |fs: Arc<Fs>| {
+            let rename = Rename { from: from?, to: to?, mode, user: None };
+            Fs::as_user(caller, |user| fs.client.rename(Rename { user, ..rename.clone() })).await
+        };
+        self.0.serve(req, reply, work, done);
+    }
+
+    fn open(
+        &self,
+        req: &Request,
+        ino: INodeNo,
+        flags: OpenFlags,
+        kill_suid_gid: bool,
+        reply: ReplyOpen,
+    ) {
+        let (ino, how) = (self.0.numbering.ino(ino), self.opening(req, flags.0, kill_suid_gid));
+        self.0.serve(
+            req,
+            reply,
+            async move |fs| fs.open(ino, how).await,
+            |fs, reply, opened| {
+                let (handle, flags) = opened.hand_over(fs);
+                reply.opened(handle, flags);
+            },
+        );
+    }
+
+    fn read(
+        &self,
+        req: &Request,
+        _: INodeNo,
+        fh: FileHandle,
+        offset: u64,
+        size: u32,
+        flags: OpenFlags,
+        owner: Option<LockOwner>,
+        reply: ReplyData,
+    ) {
+        // Only a read into the page cache comes without an owner.
+        let work = async move |fs: Arc<Fs>| {
+            fs.read(&*fs.handles.get(fh)?, (offset, size), flags.0, owner.is_none()).await
+        };
+        self.0.serve(req, reply, work, |_, reply, (parts, _hold)| match &parts[..] {
+            [part] => reply.data(part),
+            many if many.len() > MAX_REPLY_PARTS => reply.data(&many.concat()),
+            few => {
+                reply.data_vectored(&few.iter().map(|part| IoSlice::new(part)).collect::<Vec<_>>())
+            }
+        });
+    }
+
+    fn write(
+        &self,
+        req: &Request,
+        _: INodeNo,
+        fh: FileHandle,
+        offset: u64,
+        data: &[u8],
+        kind: WriteFlags,
+        flags: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyWrite,
+    ) {
+        let caller = Caller::of(req);
+        let request =
+            WriteRequest { offset, data: Bytes::copy_from_slice(data), kind, flags: flags.0 };
+        let work = async move |fs: Arc<Fs>| fs.write(caller, &*fs.handles.get(fh)?, request).await;
+        self.0.serve(req, reply, work, |fs, reply, written| {
+            reply.written(written.length);
+            fs.drop_stale(written.stale);
+        });
+    }
+
+    fn flush(
+        &self,
+        req: &Request,
+        _: INodeNo,
+        fh: FileHandle,
+        owner: LockOwner,
+        reply: ReplyEmpty,
+    ) {
+        let work = async move |fs: Arc<Fs>| {
+            fs.client.flush(fs.handles.get(fh)?.file()?, Some(lock::Owner(owner.0))).await
+        };
+        self.0.serve(req, reply, work, done);
+        // A killed process closes its files on its way out, and no signal interrupts that.
+        self.0.interrupts.raise(req.request_id());
+    }
+
+    fn release(
+        &self,
+        req: &Request,
+        _: INodeNo,
+        fh: FileHandle,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        _: bool,
+        reply: ReplyEmpty,
+    ) {
+        let work = async move |fs: Arc<Fs>| {
+            fs.client.close(fs.handles.remove(fh)?.file()?).await;
+            Ok(())
+        };
+        self.0.serve(req, reply, work, done);
+    }
+
+    fn fsync(&self, req: &Request, _: INodeNo, fh: FileHandle, _: bool, reply: ReplyEmpty) {
+        self.0.serve(
+            req,
+            reply,
+            async move |fs| fs.client.fsync(fs.handles.get(fh)?.file()?).await,
+            done,
+        );
+    }
+
+    fn opendir(&self, _: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        let dir = Target::Dir(Dir::new(self.0.numbering.ino(ino)));
+        reply.opened(self.0.handles.insert(dir, false), FopenFlags::empty());
+    }
+
+    fn readdir(
+        &self,
+        req: &Request,
+        _: INodeNo,
+        fh: FileHandle,
+        offset: u64,
+        reply: ReplyDirectory,
+    ) {
+        let work = async move |fs: Arc<Fs>| {
+            fs.client.readdir(fs.handles.get(fh)?.dir()?, Cookie(offset)).await
+        };
+        self.0.serve(req, reply, work, |fs, mut reply, page| {
+            for DirEntry { cookie, name, ino, kind } in page.entries() {
+                if reply.add(
+                    fs.numbering.node(ino),
+                    cookie.0,
+                    file_type(kind),
+                    OsStr::from_bytes(name),
+                ) {
+                    break;
+                }
+            }
+            reply.ok();
+        });
+    }
+
+    fn releasedir(&self, _: &Request, _: INodeNo, fh: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
+        drop(self.0.handles.remove(fh));
+        reply.ok();
+    }
+
+    fn fsyncdir(&self, req: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        self.0.serve(req, reply, async |fs| fs.client.sync_metadata().await, done);
+    }
+
+    fn statfs(&self, req: &Request, _: INodeNo, reply: ReplyStatfs) {
+        self.0.serve(
+            req,
+            reply,
+            async |fs| fs.space().await,
+            |_, reply, space| {
+                let free = space.total_bytes.saturating_sub(space.used_bytes);
+                let [total, free, available] = [space.total_bytes, free, space.available_bytes]
+                    .map(|bytes| bytes / u64::from(BLOCK_BYTES));
+                let (inodes, free_inodes) = (space.total_inodes, space.free_inodes);
+                reply.statfs(
+                    total,
+                    free,
+                    available,
+                    inodes,
+                    free_inodes,
+                    BLOCK_BYTES,
+                    MAX_NAME_BYTES as u32,
+                    BLOCK_BYTES,
+                );
+            },
+        );
+    }
+
+    fn setxattr(
+        &self,
+        req: &Request,
+        ino: INodeNo,
+        name: &OsStr,
+        value: &[u8],
+        flags: i32,
+        _: u32,
+        reply: ReplyEmpty,
+    ) {
+        self.change_xattr(req, ino, name, Some(value), flags, reply);
+    }
+
+    fn removexattr(&self, req: &Request, ino: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.change_xattr(req, ino, name, None, libc::XATTR_REPLACE, reply);
+    }
+
+    fn getxattr(&self, req: &Request, ino: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
+        let (ino, name) = (self.0.numbering.ino(ino), name.as_bytes().to_vec());
+        self.0.serve(req, reply, async move |fs| fs.get_xattr(ino, &name).await, sized(size));
+    }
+
+    fn listxattr(&self, req: &Request, ino: INodeNo, size: u32, reply: ReplyXattr) {
+        let (caller, ino) = (Caller::of(req), self.0.numbering.ino(ino));
+        self.0.serve(req, reply, async move |fs| fs.list_xattrs(caller, ino).await, sized(size));
+    }
+
+    fn getlk(
+        &self,
+        req: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        owner: LockOwner,
+        start: u64,
+        end: u64,
+        kind: i32,
+        pid: u32,
+        reply: ReplyLock,
+    ) {
+        let lock = self.describe_lock(ino, owner, (start, end), kind, pid);
+        self.0.serve(
+            req,
+            reply,
+            async |fs| fs.client.test_lock(lock?).await,
+            |_, reply, found| match found {
+                Some(lock) => reply.locked(lock.first, lock.last, lock_kind(lock.mode), lock.pid),
+                None => reply.locked(0, 0, lock_kind(None), 0),
+            },
+        );
+    }
+
+    fn setlk(
+        &self,
+        req: &Request,
+        ino: INodeNo,
+        fh: FileHandle,
+        owner: LockOwner,
+        start: u64,
+        end: u64,
+        kind: i32,
+        pid: u32,
+        wait: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.lock(req, fh, self.describe_lock(ino, owner, (start, end), kind, pid), wait, reply);
+    }
+
+    fn flock(
+        &self,
+        req: &Request,
+        ino: INodeNo,
+        fh: FileHandle,
+        owner: LockOwner,
+        kind: i32,
+        pid: u32,
+        wait: bool,
+        reply: ReplyEmpty,
+    ) {
+        let lock = self.describe_lock(ino, owner, (0, u64::MAX), kind, pid);
+        self.lock(req, fh, lock.map(|lock| Lock { family: Family::Flock, ..lock }), wait, reply);
+    }
+
+    fn ioctl(
+        &self,
+        req: &Request,
+        ino: INodeNo,
+        fh: FileHandle,
+        _: IoctlFlags,
+        command: u32,
+        data: &[u8],
+        _: u32,
+        reply: ReplyIoctl,
+    ) {
+        if command != control::IOCTL {
+            return reply.error(Errno::ENOTTY);
+        }
+        let (caller, ino, data) = (Caller::of(req), self.0.numbering.ino(ino), data.to_vec());
+        let work =
+            async move |fs: Arc<Fs>| fs.control(caller, ino, &*fs.handles.get(fh)?, &data).await;
+        self.0.serve(req, reply, work, |_, reply, answer| reply.ioctl(0, &answer));
+    }
+
+    fn fallocate(
+        &self,
+        req: &Request,
+        _: INodeNo,
+        fh: FileHandle,
+        offset: u64,
+        length: u64,
+        mode: i32,
+        reply: ReplyEmpty,
+    ) {
+        let (caller, range) = (Caller::of(req), offset..offset.saturating_add(length));
+        self.0.serve(
+            req,
+            reply,
+            async move |fs| fs.allocate(caller, &*fs.handles.get(fh)?, range, mode).await,
+            done,
+        );
+    }
+
+    fn lseek(
+        &self,
+        req: &Request,
+        _: INodeNo,
+        fh: FileHandle,
+        offset: i64,
+        whence: i32,
+        reply: ReplyLseek,
+    ) {
+        let work = async move |fs: Arc<Fs>| {
+            let (open, offset) =
+                (fs.handles.get(fh)?, u64::try_from(offset).map_err(|_| FsError::NoSuchOffset)?);
+            let file = open.file()?;
+            // Dirty mapped pages are data too.
+            fs.kernel.bypassing(file.ino(), offset..i64::MAX as u64).await;
+            fs.client.seek(file, offset, whence == libc::SEEK_HOLE).await
+        };
+        self.0.serve(req, reply, work, |_, reply, found| reply.offset(found as i64));
+    }
+
+    fn copy_file_range(
+        &self,
+        req: &Request,
+        _: INodeNo,
+        from: FileHandle,
+        from_offset: u64,
+        _: INodeNo,
+        to: FileHandle,
+        to_offset: u64,
+        length: u64,
+        _: CopyFileRangeFlags,
+        reply: ReplyWrite,
+    ) {
+        let caller = Caller::of(req);
+        let work = async move |fs: Arc<Fs>| {
+            let (from, to) = (fs.handles.get(from)?, fs.handles.get(to)?);
+            fs.copy(caller, (&from, from_offset), (&to, to_offset), length).await
+        };
+        self.0.serve(req, reply, work, |_, reply, copied| reply.written(copied));
+    }
+}

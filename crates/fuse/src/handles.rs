@@ -1,0 +1,58 @@
+//! The files and directories that the kernel has open.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use fuser::FileHandle;
+use parking_lot::{Mutex, RwLock};
+use plait_client::{Dir, File};
+use plait_proto::{FsError, FsResult};
+use rustc_hash::FxHashMap;
+
+pub(crate) enum Target {
+    File(File),
+    Dir(Dir),
+}
+
+pub(crate) struct Open {
+    pub target: Target,
+    /// Its reads and writes go through the kernel's page cache.
+    pub cached: bool,
+    /// The answer to the last control request, which may take several ioctls to fetch.
+    pub answer: Mutex<Vec<u8>>,
+}
+
+impl Open {
+    pub(crate) fn file(&self) -> FsResult<&File> {
+        if let Target::File(file) = &self.target { Ok(file) } else { Err(FsError::IsDirectory) }
+    }
+
+    pub(crate) fn dir(&self) -> FsResult<&Dir> {
+        if let Target::Dir(dir) = &self.target { Ok(dir) } else { Err(FsError::NotDirectory) }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Handles {
+    open: RwLock<FxHashMap<u64, Arc<Open>>>,
+    next: AtomicU64,
+}
+
+impl Handles {
+    pub(crate) fn insert(&self, target: Target, cached: bool) -> FileHandle {
+        let number = self.next.fetch_add(1, Relaxed);
+        self.open
+            .write()
+            .insert(number, Arc::new(Open { target, cached, answer: Mutex::default() }));
+        FileHandle(number)
+    }
+
+    pub(crate) fn get(&self, handle: FileHandle) -> FsResult<Arc<Open>> {
+        self.open.read().get(&handle.0).cloned().ok_or(FsError::BadHandle)
+    }
+
+    pub(crate) fn remove(&self, handle: FileHandle) -> FsResult<Arc<Open>> {
+        self.open.write().remove(&handle.0).ok_or(FsError::BadHandle)
+    }
+}

@@ -1,0 +1,194 @@
+//! Leases on files, and the changes that their holders make to data and size.
+
+use plait_proto::callback::Accessed;
+use plait_proto::change::Commit;
+use plait_proto::mds::{Acquire, Acquired, MAX_BATCH, Return};
+use plait_proto::{
+    Entry, FsError, FsResult, Holding, INLINE_BYTES, Ino, Lease, MAX_FILE_BYTES, SessionId,
+    Timestamp, Use,
+};
+use rustc_hash::FxHashMap;
+
+use crate::leases::Need;
+use crate::objects::Job;
+use crate::records::{Garbage, InlineData, Inode, Phase};
+use crate::state::{Context, Mds, State, Step, Stop};
+use crate::tables::Txn;
+
+impl State {
+    /// The data that the MDS has of a file: none once it has objects.
+    pub(crate) fn inline_data(&self, inode: &Inode) -> FsResult<Vec<u8>> {
+        if inode.attr.size == 0 || inode.attr.objects().is_some() {
+            return Ok(Vec::new());
+        }
+        Ok(self.tables.read::<InlineData>(&inode.attr.ino)?.unwrap_or_default().0)
+    }
+
+    pub(crate) fn new_data_version(&mut self, inode: &mut Inode) -> FsResult<()> {
+        inode.attr.file_mut().ok_or(FsError::Invalid)?.data_version = self.tables.stamp()?;
+        Ok(())
+    }
+}
+
+impl Context<'_> {
+    pub(crate) fn acquire(&mut self, call: &Acquire) -> Step<(Acquired, Vec<u8>)> {
+        let Acquire { ino, open, write, must_cache } = *call;
+        let session = self.session;
+        self.tables.file(ino)?;
+        let held = self.leases.lease_of(session, ino);
+        let lease = match self.leases.choose(session, ino, write, open) {
+            // A request that crossed the grant of a better lease keeps it.
+            _ if held == Some(Lease::Exclusive) && open == Use::Writing => Lease::Exclusive,
+            Lease::Direct if must_cache && write => Lease::Exclusive,
+            Lease::Direct if must_cache => Lease::Read,
+            lease => lease,
+        };
+        self.admit([(ino, Need::Grant(lease))])?;
+        let mut inode = self.measured_file(ino)?;
+        if lease.writes() && inode.attr.objects().is_some() && inode.phase != Phase::Writing {
+            inode.phase = Phase::Writing;
+            self.new_data_version(&mut inode)?;
+            self.tables.update(inode.clone())?;
+        }
+        let data = if lease.caches() { self.inline_data(&inode)? } else { Vec::new() };
+        let (stamp, grant) = (self.tables.stamp()?, Some(lease));
+        let waited = self.has_waited().then_some(self.now);
+        self.leases.grant(
+            session,
+            Holding { ino, stamp, lease: grant, open, lost_writes: false },
+            waited,
+        );
+        let exact = lease == Lease::Read;
+        let entry = Entry { attr: inode.attr, stamp, grant, exact };
+        Ok((Acquired { entry, epoch: self.pass.epoch }, data))
+    }
+
+    fn writable_file(&mut self, ino: Ino) -> Step<Inode> {
+        if !self.leases.lease_of(self.session, ino).is_some_and(Lease::writes) {
+            return Err(FsError::LeaseLost.into());
+        }
+        self.idle_file(ino)
+    }
+
+    pub(crate) fn commit(&mut self, txn: &mut Txn, commit: &Commit, payload: &[u8]) -> Step<()> {
+        let mut inode = self.writable_file(commit.ino)?;
+        let direct = self.leases.kind(commit.ino) == Some(Lease::Direct);
+        if inode.attr.objects().is_some() && !commit.extents.is_empty() {
+            return Err(FsError::Promoted.into());
+        }
+        if commit.size > MAX_FILE_BYTES {
+            return Err(FsError::FileTooLarge.into());
+        }
+        if !commit.extents.is_empty() {
+            self.check_room()?;
+            let (mut data, mut rest) = (self.inline_data(&inode)?, payload);
+            for extent in &commit.extents {
+                let split = rest.split_at_checked(extent.length as usize);
+                let fits = extent.end() <= INLINE_BYTES.min(commit.size);
+                let (bytes, after) = split.filter(|_| fits).ok_or(FsError::BadMessage)?;
+                data.resize(data.len().max(extent.end() as usize), 0);
+                data[extent.offset as usize..extent.end() as usize].copy_from_slice(bytes);
+                rest = after;
+            }
+            txn.put(&commit.ino, &InlineData(data));
+        }
+        let file = inode.attr.file().ok_or(FsError::Invalid)?;
+        let layout = file.layout.clone();
+        // Under Direct the file's last time may be another node's, whose clock may be ahead.
+        let time = if direct { commit.time.after(file.written) } else { commit.time };
+        inode.attr.wrote(commit.size, time);
+        if let Some(objects) = inode.attr.objects_mut() {
+            for (stripe, blocks) in &commit.blocks {
+                let part = layout.components().get(usize::from(stripe.component));
+                if part.is_some_and(|part| usize::from(stripe.index) < part.targets.len()) {
+                    objects.set_blocks(*stripe, *blocks);
+                }
+            }
+        }
+        self.new_data_version(&mut inode)?;
+        txn.update(inode);
+        Ok(())
+    }
+
+    pub(crate) fn shrink(
+        &mut self,
+        txn: &mut Txn,
+        ino: Ino,
+        size: u64,
+        time: Timestamp,
+    ) -> Step<()> {
+        let mut inode = self.writable_file(ino)?;
+        if self.leases.kind(ino) != Some(Lease::Exclusive) || size > MAX_FILE_BYTES {
+            return Err(FsError::LeaseLost.into());
+        }
+        let mut data = self.inline_data(&inode)?;
+        let file = inode.attr.file_mut().ok_or(FsError::Invalid)?;
+        let layout = file.layout.clone();
+        if let Some(objects) = file.objects.take_if(|_| size == 0) {
+            // The file starts afresh, and waits for no object server.
+            txn.put(&(ino, objects.generation), &Garbage(layout));
+            inode.phase = Phase::Settled;
+        } else if let Some(objects) = inode.attr.objects_mut() {
+            for stripe in layout.stripes() {
+                if let Some(known) = objects.sizes.get_mut(&stripe.id) {
+                    known.durable_bytes = known.durable_bytes.min(stripe.length_at(size));
+                }
+            }
+            inode.must_cut = true;
+        } else if size == 0 {
+            txn.delete::<InlineData>(&ino);
+        } else if size < data.len() as u64 {
+            data.truncate(size as usize);
+            txn.put(&ino, &InlineData(data));
+        }
+        inode.attr.size = size;
+        inode.attr.wrote(size, time);
+        self.new_data_version(&mut inode)?;
+        txn.update(inode);
+        Ok(())
+    }
+
+    pub(crate) fn promote(&mut self, ino: Ino) -> Step<()> {
+        match self.writable_file(ino)?.attr.objects() {
+            Some(_) => Ok(()),
+            None => Err(Stop::Job(ino, Job::Promote)),
+        }
+    }
+}
+
+impl Mds {
+    /// Never waits: this is what everything else waits for.
+    pub(crate) fn take_back(
+        &self,
+        state: &mut State,
+        session: SessionId,
+        call: &Return,
+    ) -> FsResult<()> {
+        let mut news = FxHashMap::<SessionId, Vec<_>>::default();
+        for &(ino, time) in &call.atimes {
+            let Ok(mut inode) = state.tables.inode(ino) else { continue };
+            if inode.attr.accessed(time) {
+                state.tables.update(inode)?;
+                for other in state.leases.lessees(ino).filter(|other| *other != session) {
+                    news.entry(other).or_default().push((ino, time));
+                }
+            }
+        }
+        for holding in &call.holdings {
+            let given_up = state.leases.give_back(session, holding);
+            if given_up == Some(Lease::Exclusive) && !holding.lost_writes {
+                // The holder has committed the size, so the objects need not be asked.
+                let inode = state.tables.inode(holding.ino).ok();
+                if let Some(inode) = inode.filter(|inode| inode.phase == Phase::Writing) {
+                    state.tables.update(Inode { phase: Phase::Measured, ..inode })?;
+                }
+            }
+        }
+        for (other, atimes) in news {
+            for batch in atimes.chunks(MAX_BATCH) {
+                self.tell(state, other, Accessed(batch.to_vec()));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,435 @@
+//! Who holds which lease, who waits, and who must be recalled. No I/O and no clock.
+//!
+//! A request that cannot run yet joins the queue of every inode that it needs. All queues are in
+//! order of arrival, so requests for several inodes cannot wait for each other in a circle.
+
+use std::time::{Duration, Instant};
+
+use plait_proto::{Holding, Ino, Lease, SessionId, Stamp, Use};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+/// A lease that someone had to wait for lasts this long at least, so that two nodes appending to
+/// one file spend their time writing, not handing the lease over.
+const QUANTUM: Duration = Duration::from_millis(2);
+/// Bounds the recalls that one change to a popular inode can cost.
+const MAX_OFFERED_HOLDERS: u32 = 4096;
+const MAX_LEASES_PER_SESSION: u64 = 1_000_000;
+/// An inode whose changes need recalls this many times running, each within `STRIKE_WINDOW` of the
+/// last, is contended: for `COOL_DOWN` a lease on it would cost more than it saves.
+const STRIKES: u32 = 8;
+const STRIKE_WINDOW: Duration = Duration::from_millis(10);
+const COOL_DOWN: Duration = Duration::from_millis(50);
+
+/// A request's place in the order of arrival.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Ticket(u64);
+
+/// One request's standing with the queues.
+pub(crate) struct Claim {
+    pub ticket: Ticket,
+    wanted: Vec<Ino>,
+    queued: Vec<Ino>,
+}
+
+impl Claim {
+    pub(crate) fn has_waited(&self) -> bool {
+        !self.queued.is_empty()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Need {
+    /// No other session has a lease. The changer learns of the change from its reply.
+    Change,
+    /// As `Change`, and nobody at all writes the objects unannounced.
+    Stillness,
+    /// Room for this lease.
+    Grant(Lease),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Action {
+    Recall(SessionId, Ino, Stamp),
+    /// The request may be able to run now.
+    Wake(Ticket),
+}
+
+/// The request must wait until it is woken, or until the time given.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Blocked(pub Option<Instant>);
+
+#[derive(Clone, Copy)]
+struct Holder {
+    session: SessionId,
+    stamp: Stamp,
+    lease: Option<Lease>,
+    open: Use,
+    recalled: bool,
+}
+
+#[derive(Default)]
+struct Slot {
+    /// Sorted by session. Each has a lease, or the file open, or both.
+    holders: Vec<Holder>,
+    queue: Vec<Ticket>,
+    /// The kind that all `leased` holders have.
+    kind: Option<Lease>,
+    leased: u32,
+    openers: u32,
+    writers: u32,
+    safe_until: Option<Instant>,
+}
+
+impl Slot {
+    fn find(&self, session: SessionId) -> Result<usize, usize> {
+        self.holders.binary_search_by_key(&session, |holder| holder.session)
+    }
+
+    fn holder(&self, session: SessionId) -> Option<Holder> {
+        self.find(session).ok().map(|at| self.holders[at])
+    }
+
+    fn tally(&mut self, holder: &Holder, sign: i32) {
+        let count = |total: &mut u32, counts: bool| {
+            *total = total.wrapping_add_signed(sign * i32::from(counts));
+        };
+        count(&mut self.leased, holder.lease.is_some());
+        count(&mut self.openers, holder.open != Use::Closed);
+        count(&mut self.writers, holder.open == Use::Writing);
+    }
+}
+
+struct Contention {
+    strikes: u32,
+    /// When the last strike fell, or when the cool-down that it began ends.
+    last: Instant,
+}
+
+pub(crate) struct Leases {
+    slots: FxHashMap<Ino, Slot>,
+    sessions: FxHashMap<SessionId, FxHashSet<Ino>>,
+    contended: FxHashMap<Ino, Contention>,
+    total: u64,
+    max_total: u64,
+    next_ticket: u64,
+    actions: Vec<Action>,
+}
+
+impl Leases {
+    pub(crate) fn new(max_total: u64) -> Self {
+        Self {
+            slots: FxHashMap::default(),
+            sessions: FxHashMap::default(),
+            contended: FxHashMap::default(),
+            total: 0,
+            max_total,
+            next_ticket: 0,
+            actions: Vec::new(),
+        }
+    }
+
+    pub(crate) fn take_actions(&mut self) -> Vec<Action> {
+        std::mem::take(&mut self.actions)
+    }
+
+    pub(crate) fn claim(&mut self) -> Claim {
+        self.next_ticket += 1;
+        Claim { ticket: Ticket(self.next_ticket), wanted: Vec::new(), queued: Vec::new() }
+    }
+
+    /// The kind of the leases that are out on `ino`.
+    pub(crate) fn kind(&self, ino: Ino) -> Option<Lease> {
+        self.slots.get(&ino)?.kind
+    }
+
+    pub(crate) fn lease_of(&self, session: SessionId, ino: Ino) -> Option<Lease> {
+        self.slots.get(&ino)?.holder(session)?.lease
+    }
+
+    /// Whether the session has a lease on it, or has it open.
+    pub(crate) fn holds(&self, session: SessionId, ino: Ino) -> bool {
+        self.slots.get(&ino).is_some_and(|slot| slot.find(session).is_ok())
+    }
+
+    pub(crate) fn lessees(&self, ino: Ino) -> impl Iterator<Item = SessionId> {
+        let holders = self.slots.get(&ino).into_iter().flat_map(|slot| &slot.holders);
+        holders.filter(|holder| holder.lease.is_some()).map(|holder| holder.session)
+    }
+
+    /// Whether anyone has it open, may open it without asking, or waits for it.
+    pub(crate) fn in_use(&self, ino: Ino) -> bool {
+        self.slots.contains_key(&ino)
+    }
+
+    pub(crate) fn count(&self, session: SessionId) -> u64 {
+        self.sessions.get(&session).map_or(0, |inos| inos.len() as u64)
+    }
+
+    fn share(&self) -> u64 {
+        (self.max_total / self.sessions.len().max(1) as u64).min(MAX_LEASES_PER_SESSION)
+    }
+
+    /// What a client should keep to: below its share, so that it has room for new leases.
+    pub(crate) fn budget(&self) -> u64 {
+        self.share() - self.share() / 8
+    }
+
+    /// The lease that suits a request, by what is known of opens so far. Recalls reveal more.
+    pub(crate) fn choose(&self, session: SessionId, ino: Ino, write: bool, open: Use) -> Lease {
+        let shared = self.slots.get(&ino).is_some_and(|slot| {
+            let own = slot.holder(session).map_or(Use::Closed, |holder| holder.open);
+            let other_openers = slot.openers > u32::from(own != Use::Closed);
+            let other_writers = slot.writers > u32::from(own == Use::Writing);
+            other_writers || (other_openers && (write || open == Use::Writing))
+        });
+        match (shared, write) {
+            (true, _) => Lease::Direct,
+            (false, true) => Lease::Exclusive,
+            (false, false) => Lease::Read,
+        }
+    }
+
+    /// Says whether the request can run now, and recalls what stands in its way once it is first.
+    pub(crate) fn admit(
+        &mut self,
+        claim: &mut Claim,
+        session: SessionId,
+        needs: impl IntoIterator<Item = (Ino, Need)>,
+        now: Instant,
+    ) -> Result<(), Blocked> {
+        let (mut clear, mut retry) = (true, None);
+        claim.wanted.clear();
+        for (ino, need) in needs {
+            claim.wanted.push(ino);
+            let Some(slot) = self.slots.get(&ino) else { continue };
+            if slot.queue.first().is_some_and(|first| *first < claim.ticket) {
+                clear = false;
+                continue;
+            }
+            let Some(kind) = slot.kind else { continue };
+            let (others_conflict, own_conflicts) = match need {
+                Need::Change => (true, false),
+                Need::Stillness => (true, kind == Lease::Direct),
+                Need::Grant(Lease::Exclusive) => (true, kind == Lease::Direct),
+                Need::Grant(wanted) => (kind != wanted, kind != wanted),
+            };
+            let own = slot.holder(session).filter(|holder| holder.lease.is_some());
+            // A new grant must not hide a recall that is on its way.
+            let own_conflicts = own.is_some_and(|holder| {
+                own_conflicts || (holder.recalled && matches!(need, Need::Grant(_)))
+            });
+            let others_conflict = others_conflict && slot.leased > u32::from(own.is_some());
+            if !own_conflicts && !others_conflict {
+                continue;
+            }
+            clear = false;
+            if let Some(until) = slot.safe_until.filter(|until| *until > now) {
+                retry = Some(until);
+                continue;
+            }
+            let in_the_way = |holder: &Holder| {
+                [others_conflict, own_conflicts][usize::from(holder.session == session)]
+            };
+            if self.recall(ino, in_the_way) && need == Need::Change {
+                self.strike(ino, now);
+            }
+        }
+        if clear { Ok(()) } else { Err(Blocked(retry)) }
+    }
+
+    /// Keeps the request's place at the inodes that it last asked to be admitted to.
+    pub(crate) fn wait(&mut self, claim: &mut Claim) {
+        for ino in std::mem::replace(&mut claim.queued, claim.wanted.clone()) {
+            if !claim.wanted.contains(&ino) {
+                self.dequeue(ino, claim.ticket);
+            }
+        }
+        for ino in &claim.queued {
+            let queue = &mut self.slots.entry(*ino).or_default().queue;
+            if let Err(at) = queue.binary_search(&claim.ticket) {
+                queue.insert(at, claim.ticket);
+            }
+        }
+    }
+
+    pub(crate) fn leave(&mut self, claim: &mut Claim) {
+        claim.wanted.clear();
+        self.wait(claim);
+    }
+
+    fn dequeue(&mut self, ino: Ino, ticket: Ticket) {
+        if let Some(slot) = self.slots.get_mut(&ino) {
+            slot.queue.retain(|queued| *queued != ticket);
+            self.changed(ino);
+        }
+    }
+
+    fn changed(&mut self, ino: Ino) {
+        let Some(slot) = self.slots.get(&ino) else { return };
+        match slot.queue.first() {
+            Some(first) => self.actions.push(Action::Wake(*first)),
+            None if slot.holders.is_empty() => drop(self.slots.remove(&ino)),
+            None => {}
+        }
+    }
+
+    /// Says whether any of the chosen holders had not been recalled already.
+    fn recall(&mut self, ino: Ino, chosen: impl Fn(&Holder) -> bool) -> bool {
+        let before = self.actions.len();
+        for holder in self.slots.get_mut(&ino).into_iter().flat_map(|slot| &mut slot.holders) {
+            if holder.lease.is_some() && !holder.recalled && chosen(holder) {
+                holder.recalled = true;
+                self.actions.push(Action::Recall(holder.session, ino, holder.stamp));
+            }
+        }
+        self.actions.len() > before
+    }
+
+    /// Makes those who hold a lease on an orphan, and are not known to have it open, say if they do.
+    pub(crate) fn recall_idle(&mut self, ino: Ino) {
+        self.recall(ino, |holder| holder.open == Use::Closed);
+    }
+
+    /// Repeats the recalls that a broken connection may have swallowed.
+    pub(crate) fn resend_recalls(&mut self, session: SessionId) {
+        for ino in self.sessions.get(&session).into_iter().flatten() {
+            let holder = self.slots.get(ino).and_then(|slot| slot.holder(session));
+            if let Some(holder) = holder.filter(|holder| holder.recalled) {
+                self.actions.push(Action::Recall(session, *ino, holder.stamp));
+            }
+        }
+    }
+
+    fn strike(&mut self, ino: Ino, now: Instant) {
+        let state = self.contended.entry(ino).or_insert(Contention { strikes: 0, last: now });
+        let running = now <= state.last + STRIKE_WINDOW;
+        state.strikes = if running { state.strikes.saturating_add(1) } else { 1 };
+        state.last = if state.strikes >= STRIKES { now + COOL_DOWN } else { now };
+    }
+
+    pub(crate) fn forget_contention(&mut self, now: Instant) {
+        self.contended.retain(|_, state| now <= state.last + STRIKE_WINDOW);
+    }
+
+    fn set(&mut self, ino: Ino, new: Holder) {
+        let slot = self.slots.entry(ino).or_default();
+        let keep = new.lease.is_some() || new.open != Use::Closed;
+        let found = slot.find(new.session);
+        if let Ok(at) = found {
+            let old = slot.holders[at];
+            slot.tally(&old, -1);
+        }
+        slot.tally(&new, 1);
+        slot.kind = new.lease.or(slot.kind).filter(|_| slot.leased > 0);
+        match (found, keep) {
+            (Ok(at), true) => slot.holders[at] = new,
+            (Err(at), true) => {
+                // Most inodes only ever have one holder.
+                slot.holders.reserve_exact(usize::from(slot.holders.is_empty()));
+                slot.holders.insert(at, new);
+                self.sessions.entry(new.session).or_default().insert(ino);
+                self.total += 1;
+            }
+            (Ok(at), false) => {
+                slot.holders.remove(at);
+                self.sessions.get_mut(&new.session).map(|inos| inos.remove(&ino));
+                self.total -= 1;
+            }
+            (Err(_), false) => {}
+        }
+    }
+
+    /// Grants a lease for which the request was just admitted.
+    pub(crate) fn grant(&mut self, session: SessionId, holding: Holding, waited: Option<Instant>) {
+        let Holding { ino, stamp, lease, open, .. } = holding;
+        self.set(ino, Holder { session, stamp, lease, open, recalled: false });
+        if let Some(slot) = self.slots.get_mut(&ino) {
+            slot.safe_until = waited.filter(|_| lease != Some(Lease::Direct)).map(|t| t + QUANTUM);
+        }
+    }
+
+    /// Grants a Read lease that nobody asked for, if it is in nobody's way and within budget.
+    pub(crate) fn offer(
+        &mut self,
+        session: SessionId,
+        ino: Ino,
+        stamp: Stamp,
+        now: Instant,
+    ) -> bool {
+        let slot = self.slots.get(&ino);
+        let own = slot.and_then(|slot| slot.holder(session));
+        let unwelcome = slot.is_some_and(|slot| {
+            !slot.queue.is_empty() || slot.writers > 0 || slot.kind.is_some_and(Lease::writes)
+        });
+        let over_budget = || {
+            self.total >= self.max_total
+                || self.count(session) >= self.share()
+                || slot.is_some_and(|slot| slot.leased >= MAX_OFFERED_HOLDERS)
+        };
+        if unwelcome
+            || own.map_or_else(over_budget, |holder| holder.recalled)
+            || self.contended.get(&ino).is_some_and(|state| now < state.last)
+        {
+            return false;
+        }
+        let open = own.map_or(Use::Closed, |holder| holder.open);
+        self.set(ino, Holder { session, stamp, lease: Some(Lease::Read), open, recalled: false });
+        true
+    }
+
+    /// Takes note of what a session still has of a grant, and returns the lease that it gave up.
+    /// A report on an earlier grant was overtaken, and says nothing.
+    pub(crate) fn give_back(&mut self, session: SessionId, holding: &Holding) -> Option<Lease> {
+        let old = self.slots.get(&holding.ino)?.holder(session)?;
+        if old.stamp != holding.stamp {
+            return None;
+        }
+        let lease = match (old.lease, holding.lease) {
+            (_, None) => None,
+            (Some(Lease::Exclusive), Some(Lease::Read)) => Some(Lease::Read),
+            (held, Some(_)) => held,
+        };
+        let recalled = old.recalled && lease.is_some();
+        self.release(holding.ino, Holder { lease, open: holding.open, recalled, ..old });
+        old.lease.filter(|_| lease != old.lease)
+    }
+
+    fn release(&mut self, ino: Ino, rest: Holder) {
+        self.set(ino, rest);
+        let unshared = |slot: &Slot| slot.kind == Some(Lease::Direct) && slot.writers == 0;
+        if self.slots.get(&ino).is_some_and(unshared) {
+            // The readers that remain can cache again.
+            self.recall(ino, |_| true);
+        }
+        self.changed(ino);
+    }
+
+    /// Restores what a session held before the MDS restarted.
+    pub(crate) fn reclaim(&mut self, session: SessionId, holding: &Holding) {
+        let Holding { ino, stamp, lease, open, .. } = *holding;
+        let nothing = Holder { session, stamp, lease: None, open: Use::Closed, recalled: false };
+        self.set(ino, nothing);
+        let fits = |lease: &Lease| {
+            self.kind(ino).is_none_or(|kind| kind == *lease && kind != Lease::Exclusive)
+        };
+        let kept = lease.filter(fits);
+        if kept != lease {
+            self.actions.push(Action::Recall(session, ino, stamp));
+        }
+        self.set(ino, Holder { lease: kept, open, ..nothing });
+        self.changed(ino);
+    }
+
+    pub(crate) fn end_session(&mut self, session: SessionId) {
+        for ino in self.sessions.remove(&session).unwrap_or_default() {
+            let stamp = Stamp::default();
+            self.release(
+                ino,
+                Holder { session, stamp, lease: None, open: Use::Closed, recalled: false },
+            );
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

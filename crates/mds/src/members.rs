@@ -1,0 +1,144 @@
+//! Clients and object servers joining, leaving and asking after each other.
+
+use std::time::Instant;
+
+use plait_net::Connection;
+use plait_proto::cluster::{ClientInfo, Register, Report, Roster, Space, Status, Targets};
+use plait_proto::mds::{Attach, Attached, Pulse, Reclaim};
+use plait_proto::{Epoch, FsError, FsResult, SessionId, TargetId};
+
+use crate::state::{Mds, State};
+
+/// What a file takes in the store, roughly, for the count of files that would still fit.
+const BYTES_PER_FILE: u64 = 1024;
+/// The part of a status message that may go to its list of clients.
+const CLIENT_LIST_BYTES: usize = 400 << 10;
+
+impl State {
+    pub(crate) fn heartbeat(&mut self, session: SessionId) -> FsResult<Pulse> {
+        self.sessions.get(session)?.heard = Instant::now();
+        Ok(Pulse {
+            epoch: self.pass.epoch,
+            lease_budget: self.leases.budget(),
+            targets_version: self.targets.version,
+        })
+    }
+
+    pub(crate) fn roster(&self) -> Roster {
+        let mut live: Vec<_> = self.sessions.all.keys().copied().collect();
+        live.push(self.pass.session);
+        live.sort_unstable();
+        Roster { epoch: self.pass.epoch, live, horizon: self.tables.session_horizon() }
+    }
+
+    pub(crate) fn list_targets(&self) -> Targets {
+        let free_inodes = self.space.available_bytes / BYTES_PER_FILE;
+        let mds =
+            Space { total_inodes: self.tables.files + free_inodes, free_inodes, ..self.space };
+        Targets { version: self.targets.version, mds, targets: self.targets.list(Instant::now()) }
+    }
+}
+
+impl Mds {
+    pub(crate) async fn attach(&self, connection: &Connection, call: Attach) -> FsResult<Attached> {
+        let attached = {
+            let mut locked = self.lock();
+            let state = &mut *locked;
+            let now = Instant::now();
+            if state.sessions.of(connection).is_ok() {
+                return Err(FsError::BadMessage);
+            }
+            let session = match call.resume {
+                Some(session) => session,
+                None => state.sessions.begin(&mut state.tables, call.seat, now)?,
+            };
+            state.sessions.connect(session, connection, now)?;
+            // The client sends its waits again, and may have missed recalls.
+            state.locks.cancel(session, None, &FsError::Busy);
+            state.leases.resend_recalls(session);
+            tracing::info!(%session, peer = %connection.peer(), wire = %connection.wire(), "attached");
+            Attached {
+                session,
+                term: self.tuning.session_term,
+                first_stamp: state.first_stamp,
+                must_reclaim: state.sessions.is_awaited(session),
+                pulse: state.heartbeat(session)?,
+            }
+        };
+        // After a power loss the MDS must wait for every session that may hold a lease.
+        self.sync().await?;
+        Ok(attached)
+    }
+
+    pub(crate) fn reclaim(
+        &self,
+        state: &mut State,
+        session: SessionId,
+        call: &Reclaim,
+    ) -> FsResult<()> {
+        if !state.sessions.is_awaited(session) {
+            return Err(FsError::Invalid);
+        }
+        state.heartbeat(session)?;
+        call.holdings.iter().for_each(|holding| state.leases.reclaim(session, holding));
+        call.locks.iter().for_each(|lock| state.locks.reclaim(session, lock));
+        if call.last {
+            state.sessions.reclaimed(session);
+            self.freed.notify_waiters();
+        }
+        Ok(())
+    }
+
+    pub(crate) fn detach(&self, state: &mut State, session: SessionId) -> FsResult<()> {
+        state.end_session(session)?;
+        self.freed.notify_waiters();
+        tracing::info!(%session, "detached");
+        Ok(())
+    }
+
+    pub(crate) async fn register(
+        &self,
+        server: &Connection,
+        call: Register,
+    ) -> FsResult<Vec<TargetId>> {
+        let ids = {
+            let State { targets, tables, .. } = &mut *self.lock();
+            targets.register(tables, server, &call, Instant::now())?
+        };
+        self.sync().await?;
+        tracing::info!(host = ?call.host, targets = ?ids, wire = %server.wire(), "registered");
+        Ok(ids)
+    }
+
+    pub(crate) fn report(&self, server: &Connection, Report(spaces): &Report) -> FsResult<Epoch> {
+        let mut state = self.lock();
+        state.targets.report(server, spaces, Instant::now())?;
+        Ok(state.pass.epoch)
+    }
+
+    pub(crate) fn status(&self, asker: &Connection) -> Status {
+        let state = self.lock();
+        let mut bytes = 0;
+        let clients = state.sessions.all.iter().map(|(id, session)| ClientInfo {
+            session: *id,
+            host: session.seat.host.clone(),
+            mount_point: session.seat.mount_point.clone(),
+            link: session.connection.as_ref().map(|link| (link.peer().to_string(), link.wire())),
+            leases: state.leases.count(*id),
+        });
+        let fits = |client: &ClientInfo| {
+            bytes += 100 + client.host.len() + client.mount_point.len();
+            bytes < CLIENT_LIST_BYTES
+        };
+        Status {
+            fs: state.tables.fs,
+            mds_host: self.host.clone(),
+            mds_addresses: self.addresses.get().cloned().unwrap_or_default(),
+            wire: asker.wire(),
+            recovering: state.sessions.recovering(),
+            targets: state.list_targets(),
+            clients: clients.take_while(fits).collect(),
+            client_count: state.sessions.all.len() as u64,
+        }
+    }
+}

@@ -1,0 +1,297 @@
+//! Changes to names: make, link, remove and rename.
+//!
+//! The client's kernel has checked permissions. What it could not know, because another node may
+//! have changed the name since, is checked here.
+
+use std::sync::Arc;
+
+use plait_proto::change::{Make, New, Place, Remove, Rename, RenameMode};
+use plait_proto::{
+    Attr, Body, DirBody, FileBody, FsError, FsResult, Ino, LayoutPlan, MAX_SYMLINK_BYTES, SETGID,
+    STICKY, Timestamp,
+};
+
+use crate::records::{Dirent, Inode, Phase};
+use crate::state::{Context, Step};
+use crate::tables::Txn;
+
+/// As on ext4. Directories have no limit.
+const MAX_LINKS: u32 = 65_000;
+/// Bounds the walk that keeps a directory from being moved into itself.
+const MAX_DEPTH: usize = 1 << 16;
+
+/// An inode with one name and no attributes beyond those given.
+pub(crate) fn new_inode(
+    ino: Ino,
+    body: Body,
+    mode: u16,
+    owner: (u32, u32),
+    time: Timestamp,
+) -> Inode {
+    let attr = Attr {
+        ino,
+        mode,
+        nlink: if matches!(body, Body::Directory(_)) { 2 } else { 1 },
+        uid: owner.0,
+        gid: owner.1,
+        project: 0,
+        size: if let Body::Symlink(target) = &body { target.len() as u64 } else { 0 },
+        atime: time,
+        mtime: time,
+        ctime: time,
+        btime: time,
+        read: time,
+        acl: None,
+        xattr_bytes: 0,
+        has_capability: false,
+        body,
+    };
+    Inode { attr, phase: Phase::Settled, must_cut: false }
+}
+
+fn is_dir(inode: &Inode) -> bool {
+    inode.attr.dir().is_some()
+}
+
+/// Counts `child` into `dir`, or out of it.
+fn count_entry(dir: &mut Inode, child: &Inode, sign: i8, time: Timestamp) {
+    if is_dir(child) {
+        dir.attr.nlink = dir.attr.nlink.saturating_add_signed(sign.into());
+    }
+    if let Some(body) = dir.attr.dir_mut() {
+        body.entries = body.entries.saturating_add_signed(sign.into());
+    }
+    (dir.attr.mtime, dir.attr.ctime) = (time, time);
+}
+
+/// Checks that `child` may lose its name to something that is a directory, or is not.
+fn check_removable(child: &Inode, directory: bool) -> FsResult<()> {
+    match (child.attr.dir(), directory) {
+        (Some(_), false) => Err(FsError::IsDirectory),
+        (None, true) => Err(FsError::NotDirectory),
+        (Some(body), true) if body.entries > 0 => Err(FsError::NotEmpty),
+        _ => Ok(()),
+    }
+}
+
+fn check_sticky(dir: &Inode, child: &Inode, user: Option<u32>) -> FsResult<()> {
+    let stranger = user.is_some_and(|user| user != dir.attr.uid && user != child.attr.uid);
+    if dir.attr.mode & STICKY != 0 && stranger { Err(FsError::NotPermitted) } else { Ok(()) }
+}
+
+fn drop_link(mut child: Inode, time: Timestamp) -> Inode {
+    child.attr.nlink = if is_dir(&child) { 0 } else { child.attr.nlink.saturating_sub(1) };
+    child.attr.ctime = time;
+    child
+}
+
+impl Context<'_> {
+    fn living_directory(&mut self, ino: Ino) -> FsResult<Inode> {
+        match self.tables.directory(ino) {
+            Ok(dir) if dir.attr.nlink == 0 => Err(FsError::NotFound),
+            found => found,
+        }
+    }
+
+    fn check_vacant(&self, place: &Place) -> FsResult<()> {
+        match self.tables.dirent(place)? {
+            None => self.check_room(),
+            Some(dirent) if dirent.name == place.name => Err(FsError::Exists),
+            // Two names with one 63-bit hash. Refusing is safe; listing both would not be.
+            Some(_) => Err(FsError::NoSpace),
+        }
+    }
+
+    fn set_name(&self, txn: &mut Txn, place: &Place, ino: Option<Ino>) {
+        let key = (place.dir, place.name.cookie(self.tables.fs));
+        match ino {
+            Some(ino) => txn.put(&key, &Dirent { name: place.name.clone(), ino }),
+            None => txn.delete::<Dirent>(&key),
+        }
+    }
+
+    /// The directory's default, else the root's, else the built-in one.
+    fn plan_for(&mut self, dir: &DirBody) -> FsResult<Arc<LayoutPlan>> {
+        if let Some(plan) = &dir.default_layout {
+            return Ok(plan.clone());
+        }
+        let root = self.tables.inode(Ino::ROOT)?;
+        Ok(root.attr.dir().and_then(|root| root.default_layout.clone()).unwrap_or_default())
+    }
+
+    fn new_body(&mut self, dir: &DirBody, make: &Make) -> FsResult<Body> {
+        Ok(match &make.what {
+            New::File(_) => {
+                let plan = self.plan_for(dir)?;
+                Body::File(FileBody {
+                    layout: Arc::new(self.targets.placement.place(&plan)?),
+                    objects: None,
+                    data_version: self.tables.stamp()?,
+                    written: self.time,
+                })
+            }
+            _ if make.name.is_none() => return Err(FsError::Invalid),
+            New::Directory => Body::Directory(DirBody {
+                parent: make.dir,
+                entries: 0,
+                // The root's default is looked up, not copied, so that changing it reaches all.
+                default_layout: dir.default_layout.clone().filter(|_| make.dir != Ino::ROOT),
+                default_acl: dir.default_acl.clone(),
+            }),
+            New::Symlink(target) => match target.len() {
+                0 => return Err(FsError::NotFound),
+                1..=MAX_SYMLINK_BYTES => Body::Symlink(target.clone()),
+                _ => return Err(FsError::NameTooLong),
+            },
+            New::Special(special) => Body::Special(*special),
+        })
+    }
+
+    pub(crate) fn make(&mut self, txn: &mut Txn, make: &Make) -> Step<Vec<Ino>> {
+        let mut dir = self.living_directory(make.dir)?;
+        let place = make.name.clone().map(|name| Place { dir: make.dir, name });
+        match &place {
+            Some(place) => {
+                self.check_vacant(place)?;
+                self.admit_change([make.dir])?;
+            }
+            None => self.check_room()?,
+        }
+        let dir_body = dir.attr.dir().ok_or(FsError::NotDirectory)?;
+        let body = self.new_body(dir_body, make)?;
+        let asked = make.mode & 0o7777;
+        let (mut mode, acl) = match (&body, &dir_body.default_acl) {
+            (Body::Symlink(_), _) => (0o777, None),
+            (_, Some(default)) => default.inherit(asked),
+            (_, None) => (asked & !make.umask, None),
+        };
+        let inherits_group = dir.attr.mode & SETGID != 0;
+        if inherits_group && make.what == New::Directory {
+            mode |= SETGID;
+        }
+        let gid = if inherits_group { dir.attr.gid } else { make.gid };
+        let ino = self.tables.new_ino()?;
+        let mut child = new_inode(ino, body, mode, (make.uid, gid), self.time);
+        (child.attr.acl, child.attr.project) = (acl, dir.attr.project);
+
+        let Some(place) = place else {
+            child.attr.nlink = 0;
+            txn.add(child);
+            return Ok(vec![ino]);
+        };
+        count_entry(&mut dir, &child, 1, self.time);
+        self.set_name(txn, &place, Some(ino));
+        txn.add(child);
+        txn.update(dir);
+        Ok(vec![ino, make.dir])
+    }
+
+    pub(crate) fn link(&mut self, txn: &mut Txn, ino: Ino, place: &Place) -> Step<Vec<Ino>> {
+        let mut dir = self.living_directory(place.dir)?;
+        let mut child = self.tables.inode(ino)?;
+        self.check_vacant(place)?;
+        if is_dir(&child) {
+            return Err(FsError::NotPermitted.into());
+        }
+        if child.attr.nlink >= MAX_LINKS {
+            return Err(FsError::TooManyLinks.into());
+        }
+        // Only a file made by O_TMPFILE can gain its first name, and its maker has it open.
+        if child.attr.nlink == 0 && !self.leases.holds(self.session, ino) {
+            return Err(FsError::NotFound.into());
+        }
+        self.admit_change([place.dir, ino])?;
+        child.attr.nlink += 1;
+        child.attr.ctime = self.time;
+        count_entry(&mut dir, &child, 1, self.time);
+        self.set_name(txn, place, Some(ino));
+        txn.update(child);
+        txn.update(dir);
+        Ok(vec![ino, place.dir])
+    }
+
+    pub(crate) fn remove(&mut self, txn: &mut Txn, remove: &Remove) -> Step<Vec<Ino>> {
+        let mut dir = self.living_directory(remove.place.dir)?;
+        let child = self.tables.child(&remove.place)?.ok_or(FsError::NotFound)?;
+        check_sticky(&dir, &child, remove.user)?;
+        check_removable(&child, remove.directory)?;
+        let inos = vec![child.attr.ino, dir.attr.ino];
+        self.admit_change(inos.iter().copied())?;
+        count_entry(&mut dir, &child, -1, self.time);
+        self.set_name(txn, &remove.place, None);
+        txn.update(drop_link(child, self.time));
+        txn.update(dir);
+        Ok(inos)
+    }
+
+    /// Whether `dir` is `top` or lies below it.
+    fn is_within(&mut self, mut dir: Ino, top: &Inode) -> FsResult<bool> {
+        for _ in 0..MAX_DEPTH {
+            if !is_dir(top) || dir == top.attr.ino || dir == Ino::ROOT {
+                return Ok(dir == top.attr.ino);
+            }
+            dir = self.tables.inode(dir)?.attr.dir().ok_or(FsError::Corrupt)?.parent;
+        }
+        Err(FsError::NameTooLong)
+    }
+
+    pub(crate) fn rename(&mut self, txn: &mut Txn, rename: &Rename) -> Step<Vec<Ino>> {
+        let Rename { from, to, mode, user } = rename;
+        let mut dirs = vec![self.living_directory(from.dir)?];
+        if to.dir != from.dir {
+            dirs.push(self.living_directory(to.dir)?);
+        }
+        let (source_dir, target_dir) = (0, dirs.len() - 1);
+        let moved = self.tables.child(from)?.ok_or(FsError::NotFound)?;
+        let displaced = self.tables.child(to)?;
+        let children = std::iter::once(&moved).chain(&displaced);
+        let inos: Vec<_> = children.chain(&dirs).map(|inode| inode.attr.ino).collect();
+
+        match (&displaced, mode) {
+            (Some(_), RenameMode::NoReplace) => return Err(FsError::Exists.into()),
+            (None, RenameMode::Exchange) => return Err(FsError::NotFound.into()),
+            (None, _) => self.check_vacant(to)?,
+            (Some(same), _) if same.attr.ino == moved.attr.ino => return Ok(inos),
+            (Some(other), _) => check_sticky(&dirs[target_dir], other, *user)?,
+        }
+        check_sticky(&dirs[source_dir], &moved, *user)?;
+        let exchange = *mode == RenameMode::Exchange;
+        if self.is_within(to.dir, &moved)? {
+            return Err(FsError::Invalid.into());
+        }
+        match &displaced {
+            Some(other) if exchange && self.is_within(from.dir, other)? => {
+                return Err(FsError::Invalid.into());
+            }
+            Some(other) if !exchange => check_removable(other, is_dir(&moved))?,
+            _ => {}
+        }
+        self.admit_change(inos.iter().copied())?;
+
+        let time = self.time;
+        let relocate = |txn: &mut Txn, dirs: &mut [Inode], mut child: Inode, from, to| {
+            count_entry(&mut dirs[from], &child, -1, time);
+            let new_dir: &mut Inode = &mut dirs[to];
+            count_entry(new_dir, &child, 1, time);
+            if let Some(body) = child.attr.dir_mut() {
+                body.parent = new_dir.attr.ino;
+            }
+            child.attr.ctime = time;
+            txn.update(child);
+        };
+        let swapped = displaced.as_ref().filter(|_| exchange).map(|other| other.attr.ino);
+        self.set_name(txn, from, swapped);
+        self.set_name(txn, to, Some(moved.attr.ino));
+        relocate(txn, &mut dirs, moved, source_dir, target_dir);
+        match displaced {
+            Some(other) if exchange => relocate(txn, &mut dirs, other, target_dir, source_dir),
+            Some(other) => {
+                count_entry(&mut dirs[target_dir], &other, -1, time);
+                txn.update(drop_link(other, time));
+            }
+            None => {}
+        }
+        dirs.into_iter().for_each(|dir| txn.update(dir));
+        Ok(inos)
+    }
+}

@@ -1,0 +1,192 @@
+//! What the MDS does to a file's objects: measure, cut, promote and poll them.
+//!
+//! Each call carries the current epoch, so an object server has fenced every evicted writer
+//! before it answers.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
+use plait_proto::oss::{Alter, Alteration, Extent, ObjectRef, ObjectStat, Stat, Write};
+use plait_proto::{Attr, FsError, FsResult, Generation, Ino, ObjectSize, Objects, Stamp, Stripe};
+use rustc_hash::FxHashMap;
+
+use crate::records::{Garbage, InlineData, Phase};
+use crate::state::Mds;
+use crate::tables::Txn;
+
+/// Calls in flight for one file.
+const FAN_OUT: usize = 64;
+
+/// Work that needs the object servers. The file is `busy` meanwhile, so it gains no writer.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Job {
+    /// Learn the size and times from the objects, now that nobody writes them.
+    Measure,
+    /// Finish a shrink.
+    Cut,
+    /// Move the data from the MDS to objects.
+    Promote,
+}
+
+pub(crate) type Stats = Vec<(Stripe, ObjectStat)>;
+
+/// The polls of files that are being written, so that many `stat`s can share one.
+#[derive(Default)]
+pub(crate) struct Polls(Mutex<FxHashMap<Ino, Weak<SharedPoll>>>);
+
+/// When the last poll began, of which data, and what it found.
+type SharedPoll = tokio::sync::Mutex<Option<(Instant, Stamp, Stats)>>;
+
+impl Polls {
+    fn of(&self, ino: Ino) -> Arc<SharedPoll> {
+        let mut polls = self.0.lock();
+        polls.get(&ino).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let poll = Arc::default();
+            polls.insert(ino, Arc::downgrade(&poll));
+            poll
+        })
+    }
+
+    pub(crate) fn prune(&self) {
+        self.0.lock().retain(|_, poll| poll.strong_count() > 0);
+    }
+}
+
+/// Calls `ask` for each object that the file may have.
+async fn each_object<F: Future<Output = FsResult<ObjectStat>>>(
+    attr: &Attr,
+    ask: impl Fn(Stripe, ObjectRef) -> F,
+) -> FsResult<Stats> {
+    let (Some(file), Some(objects)) = (attr.file(), attr.objects()) else { return Ok(Vec::new()) };
+    let calls: Vec<_> = (file.layout.stripes())
+        .map(|stripe| {
+            let answer = ask(stripe, objects.locate(attr.ino, stripe));
+            async move { Ok((stripe, answer.await?)) }
+        })
+        .collect();
+    // Every call ends before the first error is returned: a job leaves nothing in flight.
+    let answers: Vec<_> = stream::iter(calls).buffer_unordered(FAN_OUT).collect().await;
+    stream::iter(answers).try_collect().await
+}
+
+impl Mds {
+    async fn stat(&self, object: ObjectRef, sync: bool) -> FsResult<ObjectStat> {
+        let pass = self.lock().pass;
+        Ok(self.servers.call(object.target, &Stat { pass, object, sync }, &[]).await?.0)
+    }
+
+    pub(crate) async fn stat_objects(&self, attr: &Attr, sync: bool) -> FsResult<Stats> {
+        each_object(attr, |_, object| self.stat(object, sync)).await
+    }
+
+    /// What the objects said at some moment after this call began.
+    pub(crate) async fn poll(&self, attr: &Attr) -> FsResult<Stats> {
+        let asked = Instant::now();
+        let version = attr.file().ok_or(FsError::Invalid)?.data_version;
+        let shared = self.polls.of(attr.ino);
+        let mut last = shared.lock().await;
+        match &*last {
+            Some((began, of, stats)) if *began > asked && *of == version => Ok(stats.clone()),
+            _ => {
+                let began = Instant::now();
+                let stats = self.stat_objects(attr, false).await?;
+                *last = Some((began, version, stats.clone()));
+                Ok(stats)
+            }
+        }
+    }
+
+    /// Does a job for a file that the caller has marked busy, and clears the mark.
+    pub(crate) async fn perform(&self, ino: Ino, job: Job) -> FsResult<()> {
+        let result = match job {
+            Job::Measure => self.measure(ino).await,
+            Job::Cut => self.cut(ino).await,
+            Job::Promote => self.promote(ino).await,
+        };
+        self.lock().busy.remove(&ino);
+        self.freed.notify_waiters();
+        result.inspect_err(|error| tracing::warn!(%ino, ?job, "{error}"))
+    }
+
+    async fn measure(&self, ino: Ino) -> FsResult<()> {
+        let attr = self.lock().tables.file(ino)?.attr;
+        let stats = self.stat_objects(&attr, false).await?;
+        let mut state = self.lock();
+        let mut inode = state.tables.file(ino)?;
+        for (stripe, stat) in &stats {
+            inode.attr.absorb(*stripe, stat.length, stat);
+        }
+        inode.phase = Phase::Measured;
+        state.tables.update(inode)
+    }
+
+    async fn cut(&self, ino: Ino) -> FsResult<()> {
+        // Were the new size lost in a power cut, the short objects would count as damaged.
+        self.sync().await?;
+        let attr = self.lock().tables.file(ino)?.attr;
+        let cut = |stripe: Stripe, object: ObjectRef| async move {
+            let slot = self.slots.take().await;
+            let (pass, how) = (self.lock().pass, Alteration::Cut(stripe.length_at(attr.size)));
+            let call = Alter { pass, tag: slot.tag(), object, how, time: None };
+            Ok(self.servers.call(object.target, &call, &[]).await?.0)
+        };
+        let stats = each_object(&attr, cut).await?;
+        let mut state = self.lock();
+        let mut inode = state.tables.file(ino)?;
+        if let Some(objects) = inode.attr.objects_mut() {
+            stats.iter().for_each(|(stripe, stat)| objects.set_blocks(stripe.id, stat.blocks));
+        }
+        inode.must_cut = false;
+        state.tables.update(inode)
+    }
+
+    async fn promote(&self, ino: Ino) -> FsResult<()> {
+        let (data, layout, generation) = {
+            let mut state = self.lock();
+            let inode = state.tables.file(ino)?;
+            let data = state.inline_data(&inode)?;
+            let layout = inode.attr.file().ok_or(FsError::Invalid)?.layout.clone();
+            let generation = Generation(state.tables.stamp()?.0);
+            if !data.is_empty() {
+                // Garbage until the inode refers to it, in case we die first.
+                let mut txn = Txn::default();
+                txn.put(&(ino, generation), &Garbage(layout.clone()));
+                state.tables.commit(txn)?;
+            }
+            (data, layout, generation)
+        };
+        let mut objects = Objects { generation, sizes: BTreeMap::new() };
+        let mut txn = Txn::default();
+        if !data.is_empty() {
+            let stripe = layout.stripe_at(0);
+            let object = objects.locate(ino, stripe);
+            let slot = self.slots.take().await;
+            let extents = vec![Extent { offset: 0, length: data.len() as u32 }];
+            let (pass, tag) = (self.lock().pass, slot.tag());
+            let write = Write { pass, tag, object, extents, time: None, hidden: false };
+            let length = data.len() as u64;
+            self.servers.call(object.target, &write, &[Bytes::from(data)]).await?;
+            // The data may have been synced here, so it must be there before it is gone here.
+            let stat = self.stat(object, true).await?;
+            if stat.length < length {
+                return Err(FsError::ObjectLost(object.target));
+            }
+            objects
+                .sizes
+                .insert(stripe.id, ObjectSize { durable_bytes: length, blocks: stat.blocks });
+            txn.delete::<Garbage>(&(ino, generation));
+            txn.delete::<InlineData>(&ino);
+        }
+        let mut state = self.lock();
+        let mut inode = state.tables.file(ino)?;
+        inode.attr.file_mut().ok_or(FsError::Invalid)?.objects = Some(Arc::new(objects));
+        inode.phase = Phase::Writing;
+        state.new_data_version(&mut inode)?;
+        txn.update(inode);
+        state.tables.commit(txn)
+    }
+}

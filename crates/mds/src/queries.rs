@@ -1,0 +1,166 @@
+//! Requests that change nothing. They join no queue and recall nobody.
+
+use plait_net::Connection;
+use plait_proto::callback::Glimpse;
+use plait_proto::change::Place;
+use plait_proto::mds::{Found, GetXattr, List, Listing};
+use plait_proto::{Attr, Cookie, Entry, FsError, FsResult, Ino, Lease};
+use serde_bytes::ByteBuf;
+
+use crate::records::{Dirent, Phase, Xattr};
+use crate::state::{Context, Mds, Step, Stop};
+
+/// One page of a listing, well within a message.
+const PAGE_ENTRIES: usize = 1024;
+const PAGE_BYTES: usize = 600 << 10;
+/// How soon to look again for a lease holder that is between connections.
+const REDIAL: std::time::Duration = std::time::Duration::from_millis(20);
+/// See [`Mds::poll_size`].
+const MAX_POLLS: usize = 4;
+
+/// Who knows a file's size and times.
+enum Authority {
+    Inode,
+    Holder(Connection),
+    Objects,
+}
+
+impl Context<'_> {
+    fn lookup(&mut self, place: &Place) -> Step<Found> {
+        let dir = self.tables.directory(place.dir)?;
+        let child = self.tables.child(place)?.map(|child| self.entry(child)).transpose()?;
+        Ok(Found { dir: self.entry(dir)?, child })
+    }
+
+    pub(crate) fn list(&mut self, call: &List) -> Step<Listing> {
+        let dir = self.tables.directory(call.dir)?;
+        let (mut children, mut bytes, mut complete) = (Vec::new(), 0, true);
+        // An emptied directory is full of tombstones, which a scan would step over one by one.
+        if dir.attr.dir().is_some_and(|body| body.entries > 0) {
+            let from = (call.dir, Cookie(call.after.0.saturating_add(1)));
+            for item in self.tables.store.range::<Dirent, _, _>(&call.dir, &from) {
+                let (_, Dirent { name, ino }) = self.tables.alarm.check(item)?;
+                let child = self.tables.inode(ino)?;
+                bytes += name.as_bytes().len() + child.attr.weight();
+                if children.len() == PAGE_ENTRIES || (bytes > PAGE_BYTES && !children.is_empty()) {
+                    complete = false;
+                    break;
+                }
+                children.push((name, self.entry(child)?));
+            }
+        }
+        Ok(Listing { dir: self.entry(dir)?, children, complete })
+    }
+
+    pub(crate) fn get_xattr(&mut self, call: &GetXattr) -> Step<ByteBuf> {
+        if call.name.len() > plait_proto::change::MAX_XATTR_NAME_BYTES {
+            return Err(FsError::Invalid.into());
+        }
+        let found = self.tables.read(&(call.ino, call.name.to_vec()))?;
+        Ok(found.map(|Xattr(value)| value.into()).ok_or(FsError::NoAttribute)?)
+    }
+
+    pub(crate) fn list_xattrs(&mut self, ino: Ino) -> Step<Vec<ByteBuf>> {
+        let names = self.tables.store.range::<Xattr, _, _>(&ino, &ino);
+        let names = names.map(|item| item.map(|((_, name), _)| name.into())).collect();
+        Ok(self.tables.alarm.check(names)?)
+    }
+
+    pub(crate) fn read_inline(&mut self, ino: Ino) -> Step<(Entry, Vec<u8>)> {
+        let inode = self.tables.file(ino)?;
+        let data = self.inline_data(&inode)?;
+        Ok((self.entry(inode)?, data))
+    }
+
+    fn find_authority(&mut self, ino: Ino) -> Step<(Entry, Authority)> {
+        let mut inode = self.tables.inode(ino)?;
+        let authority = match self.leases.kind(ino) {
+            Some(Lease::Exclusive) => {
+                let holder = self.leases.lessees(ino).next();
+                match holder.and_then(|holder| self.sessions.connection(holder)) {
+                    Some(connection) if !connection.is_closed() => {
+                        Authority::Holder(connection.clone())
+                    }
+                    _ => return Err(Stop::Wait(Some(self.now + REDIAL))),
+                }
+            }
+            _ if inode.phase != Phase::Writing => Authority::Inode,
+            Some(Lease::Direct) => Authority::Objects,
+            _ => {
+                inode = self.measured_file(ino)?;
+                Authority::Inode
+            }
+        };
+        Ok((self.entry(inode)?, authority))
+    }
+}
+
+impl Mds {
+    pub(crate) async fn lookup(&self, connection: &Connection, place: Place) -> FsResult<Found> {
+        let look = |cx: &mut Context| {
+            let found = cx.lookup(&place)?;
+            // An Exclusive holder knows better than we do.
+            let own = |ino| cx.leases.lease_of(cx.session, ino) == Some(Lease::Exclusive);
+            let vague = found.child.as_ref().filter(|child| !child.exact && !own(child.attr.ino));
+            Ok((vague.map(|child| child.attr.ino), found))
+        };
+        let (vague, mut found) = self.run(connection, look).await?;
+        if let Some(ino) = vague {
+            found.child = self.get_attr(connection, ino).await.ok().or(found.child);
+        }
+        Ok(found)
+    }
+
+    /// An exact entry, got without recalling a writer.
+    pub(crate) async fn get_attr(&self, connection: &Connection, ino: Ino) -> FsResult<Entry> {
+        let mut asked_before = false;
+        loop {
+            let (mut entry, authority) = self.run(connection, |cx| cx.find_authority(ino)).await?;
+            let settled = match authority {
+                Authority::Inode => true,
+                Authority::Objects => self.poll_size(&mut entry).await?,
+                Authority::Holder(holder) => match holder.call(&Glimpse(ino)).await {
+                    Ok(Some(attr)) if attr.ino == ino => {
+                        entry.attr = attr;
+                        true
+                    }
+                    // The holder has nothing to add. Most likely it has just given the lease up,
+                    // and another look will get one for the asker.
+                    Ok(_) => {
+                        std::mem::replace(&mut asked_before, true) && self.is_current(&entry)?
+                    }
+                    Err(_) => {
+                        tokio::time::sleep(REDIAL).await;
+                        false
+                    }
+                },
+            };
+            if settled {
+                return Ok(Entry { exact: true, ..entry });
+            }
+        }
+    }
+
+    /// Adds what Direct writers have done. False if the file was cut meanwhile.
+    ///
+    /// Objects answer at different moments, so one poll can give a size that the file never had.
+    /// Two that agree cannot; a file that never stops growing gets the last answer.
+    async fn poll_size(&self, entry: &mut Entry) -> FsResult<bool> {
+        for _ in 0..MAX_POLLS {
+            let before = entry.attr.size;
+            for (stripe, stat) in self.poll(&entry.attr).await? {
+                entry.attr.absorb(stripe, stat.visible_length, &stat);
+            }
+            if entry.attr.size == before {
+                break;
+            }
+        }
+        self.is_current(entry)
+    }
+
+    fn is_current(&self, entry: &Entry) -> FsResult<bool> {
+        let version = |attr: &Attr| attr.file().map(|file| file.data_version);
+        let now = self.lock().tables.inode(entry.attr.ino)?;
+        Ok(version(&now.attr) == version(&entry.attr))
+    }
+}

@@ -1,0 +1,215 @@
+//! What becomes of files that are done with: settling the written, and deleting the unlinked.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use plait_proto::oss::{Destroy, MAX_ITEMS};
+use plait_proto::{FsResult, Generation, Ino, Lease, ObjectId, TargetId};
+use tokio::sync::Semaphore;
+use tokio::time::sleep;
+
+use crate::objects::Job;
+use crate::records::{Garbage, InlineData, Inode, Phase, Xattr};
+use crate::state::{Mds, State};
+use crate::tables::{Backlog, Txn};
+
+const TICK: Duration = Duration::from_millis(100);
+/// An unlinked file stays this long, because a lookup may have just found it.
+const ORPHAN_GRACE: Duration = Duration::from_secs(1);
+/// A file is settled when it has been left alone this long, so that its objects are not synced
+/// over and over while it is reopened.
+const SETTLE_AFTER: Duration = Duration::from_secs(2);
+const MAX_SETTLING: usize = 16;
+/// Work done under the lock in one go, so that requests get their turn.
+const ROUND: usize = 256;
+/// Garbage records read and destroyed together.
+const GARBAGE_ROUND: usize = 1024;
+/// Garbage on a target that is down is tried again after this long.
+const GARBAGE_RETRY: Duration = Duration::from_secs(2);
+
+/// Takes inodes that have waited `age` from the front of `backlog`, and puts them at its back.
+fn due(backlog: &mut Backlog, age: Duration, most: usize) -> Vec<Ino> {
+    let now = Instant::now();
+    let old = backlog.iter().take_while(|(_, since)| now >= **since + age);
+    let inos: Vec<_> = old.take(most).map(|(ino, _)| *ino).collect();
+    for ino in &inos {
+        backlog.insert(*ino, now);
+    }
+    inos
+}
+
+impl State {
+    /// Deletes some orphans that nobody has open. Says whether more may be due, and whether
+    /// any left objects behind.
+    fn delete_orphans(&mut self) -> FsResult<(bool, bool)> {
+        if self.sessions.recovering() {
+            return Ok((false, false));
+        }
+        let inos = due(&mut self.tables.orphans, ORPHAN_GRACE, ROUND);
+        let (mut txn, mut garbage) = (Txn::default(), false);
+        for &ino in &inos {
+            if self.leases.in_use(ino) || self.busy.contains(&ino) {
+                self.leases.recall_idle(ino);
+                continue;
+            }
+            let Ok(Inode { attr, .. }) = self.tables.inode(ino) else { continue };
+            match (attr.file(), attr.objects()) {
+                (Some(file), Some(objects)) => {
+                    txn.put(&(ino, objects.generation), &Garbage(file.layout.clone()));
+                    garbage = true;
+                }
+                (Some(_), None) if attr.size > 0 => txn.delete::<InlineData>(&ino),
+                _ => {}
+            }
+            if attr.xattr_bytes > 0 {
+                for item in self.tables.store.range::<Xattr, _, _>(&ino, &ino) {
+                    txn.delete::<Xattr>(&self.tables.alarm.check(item)?.0);
+                }
+            }
+            txn.delete_inode(ino);
+        }
+        self.tables.commit(txn)?;
+        Ok((inos.len() == ROUND, garbage))
+    }
+
+    /// The file, if nobody may write it and all its targets are there to be asked.
+    fn at_rest(&mut self, ino: Ino) -> Option<Inode> {
+        let inode = self.tables.file(ino).ok()?;
+        let now = Instant::now();
+        let reachable =
+            inode.attr.file()?.layout.stripes().all(|s| self.targets.is_up(s.target, now));
+        let taken = self.sessions.recovering()
+            || self.busy.contains(&ino)
+            || self.leases.kind(ino).is_some_and(Lease::writes);
+        (reachable && !taken && inode.attr.nlink > 0).then_some(inode)
+    }
+}
+
+pub(crate) async fn keep_deleting(mds: Arc<Mds>) {
+    loop {
+        let (more, garbage) = mds.lock().delete_orphans().unwrap_or_default();
+        if garbage {
+            mds.littered.notify_one();
+        }
+        if more { tokio::task::yield_now().await } else { sleep(TICK).await }
+    }
+}
+
+pub(crate) async fn keep_settling(mds: Arc<Mds>) {
+    let room = Arc::new(Semaphore::new(MAX_SETTLING));
+    let mut tasks = tokio::task::JoinSet::new();
+    while let Ok(permit) = room.clone().acquire_owned().await {
+        while tasks.try_join_next().is_some() {}
+        let next = due(&mut mds.lock().tables.unsettled, SETTLE_AFTER, 1).pop();
+        let Some(ino) = next else {
+            sleep(TICK).await;
+            continue;
+        };
+        let mds = mds.clone();
+        tasks.spawn(async move {
+            if let Err(error) = mds.settle(ino).await {
+                tracing::warn!(%ino, "cannot settle the file: {error}");
+            }
+            drop(permit);
+        });
+    }
+}
+
+pub(crate) async fn keep_destroying(mds: Arc<Mds>) {
+    loop {
+        let mut from = (Ino(0), Generation(0));
+        while let Ok(Some(next)) = mds.destroy_garbage(from).await {
+            from = next;
+        }
+        sleep(TICK).await;
+        drop(tokio::time::timeout(GARBAGE_RETRY, mds.littered.notified()).await);
+    }
+}
+
+impl Mds {
+    async fn settle(&self, ino: Ino) -> FsResult<()> {
+        let before = loop {
+            let job = {
+                let mut state = self.lock();
+                let job = match state.at_rest(ino) {
+                    Some(Inode { must_cut: true, .. }) => Job::Cut,
+                    Some(Inode { phase: Phase::Writing, .. }) => Job::Measure,
+                    Some(Inode { phase: Phase::Measured, attr, .. }) => break attr,
+                    _ => return Ok(()),
+                };
+                state.busy.insert(ino);
+                job
+            };
+            self.perform(ino, job).await?;
+        };
+        // The file is not busy: a sync can take long, and a new writer simply voids the answer.
+        let stats = self.stat_objects(&before, true).await?;
+        let mut state = self.lock();
+        let version = |attr: &plait_proto::Attr| attr.file().map(|file| file.data_version);
+        let unchanged = |inode: &Inode| version(&inode.attr) == version(&before);
+        let Some(mut inode) = state.at_rest(ino).filter(unchanged) else { return Ok(()) };
+        if let Some(objects) = inode.attr.objects_mut() {
+            for (stripe, stat) in stats.iter().filter(|(_, stat)| stat.length + stat.blocks > 0) {
+                let size = objects.sizes.entry(stripe.id).or_default();
+                size.durable_bytes = size.durable_bytes.max(stat.length);
+                size.blocks = stat.blocks;
+            }
+        }
+        inode.phase = Phase::Settled;
+        state.tables.update(inode)
+    }
+
+    /// Destroys a round of garbage from the key `from` on, and says where the next begins.
+    async fn destroy_garbage(
+        &self,
+        from: (Ino, Generation),
+    ) -> FsResult<Option<(Ino, Generation)>> {
+        let store = self.store.clone();
+        let scan = move || store.range::<Garbage, _, _>(&(), &from).take(GARBAGE_ROUND).collect();
+        let found = tokio::task::spawn_blocking(scan).await.unwrap_or(Ok(Vec::new()));
+        let mut garbage: Vec<((Ino, Generation), Garbage)> = self.alarm.check(found)?;
+        let Some(&((ino, Generation(last)), _)) = garbage.last() else { return Ok(None) };
+        let pass = {
+            // A promotion lists its objects as garbage until it has succeeded.
+            let state = self.lock();
+            garbage.retain(|(key, _)| {
+                !state.busy.contains(&key.0)
+                    && matches!(state.tables.read::<Garbage>(key), Ok(Some(_)))
+            });
+            state.pass
+        };
+        // Or a power loss could bring back a file whose objects are gone.
+        self.sync().await?;
+
+        let mut by_target = BTreeMap::<TargetId, Vec<ObjectId>>::new();
+        for &((ino, generation), Garbage(ref layout)) in &garbage {
+            for stripe in layout.stripes() {
+                let object = ObjectId { ino, generation, stripe: stripe.id };
+                by_target.entry(stripe.target).or_default().push(object);
+            }
+        }
+        let destroy = async |(target, objects): (TargetId, Vec<ObjectId>)| {
+            for batch in objects.chunks(MAX_ITEMS) {
+                let call = Destroy { pass, target, objects: batch.to_vec() };
+                let up = self.lock().targets.is_up(target, Instant::now());
+                if !up || self.servers.try_call(target, &call).await.is_err() {
+                    return Some(target);
+                }
+            }
+            None
+        };
+        let failed = join_all(by_target.into_iter().map(destroy)).await;
+        let failed: BTreeSet<_> = failed.into_iter().flatten().collect();
+
+        let mut txn = Txn::default();
+        for (key, Garbage(layout)) in &garbage {
+            if !layout.stripes().any(|stripe| failed.contains(&stripe.target)) {
+                txn.delete::<Garbage>(key);
+            }
+        }
+        self.lock().tables.commit(txn)?;
+        Ok(Some((ino, Generation(last + 1))))
+    }
+}

@@ -1,0 +1,224 @@
+//! What the store holds: each kind of record, its key, and its version.
+//!
+//! A key is a letter and big-endian numbers. A value is a version byte and the encoded record.
+
+use plait_proto::cluster::Space;
+use plait_proto::mds::Seat;
+use plait_proto::{
+    Attr, Cookie, Generation, Ino, Layout, Name, SessionId, TargetId, TargetUuid, codec,
+};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::store::{Batch, Store, StoreError, StoreResult, Table};
+
+pub(crate) trait Record: Serialize + DeserializeOwned {
+    const TABLE: Table;
+    const LETTER: u8;
+    const VERSION: u8 = 1;
+    type Key: Key;
+}
+
+pub(crate) trait Key: Sized {
+    fn write(&self, out: &mut Vec<u8>);
+    fn read(bytes: &mut &[u8]) -> Option<Self>;
+}
+
+macro_rules! number_keys {
+    ($($id:ident($number:ty)),*) => {$(
+        impl Key for $id {
+            fn write(&self, out: &mut Vec<u8>) {
+                out.extend(self.0.to_be_bytes());
+            }
+
+            fn read(bytes: &mut &[u8]) -> Option<Self> {
+                let (number, rest) = bytes.split_first_chunk()?;
+                *bytes = rest;
+                Some(Self(<$number>::from_be_bytes(*number)))
+            }
+        }
+    )*};
+}
+
+pub(crate) struct Slot(pub u16);
+pub(crate) struct Counter(pub u8);
+number_keys!(Ino(u64), Cookie(u64), Generation(u64), SessionId(u64), TargetId(u32));
+number_keys!(Slot(u16), Counter(u8));
+
+impl Key for () {
+    fn write(&self, _: &mut Vec<u8>) {}
+
+    fn read(_: &mut &[u8]) -> Option<Self> {
+        Some(())
+    }
+}
+
+impl Key for Vec<u8> {
+    fn write(&self, out: &mut Vec<u8>) {
+        out.extend(self);
+    }
+
+    fn read(bytes: &mut &[u8]) -> Option<Self> {
+        Some(std::mem::take(bytes).to_vec())
+    }
+}
+
+impl<A: Key, B: Key> Key for (A, B) {
+    fn write(&self, out: &mut Vec<u8>) {
+        self.0.write(out);
+        self.1.write(out);
+    }
+
+    fn read(bytes: &mut &[u8]) -> Option<Self> {
+        Some((A::read(bytes)?, B::read(bytes)?))
+    }
+}
+
+macro_rules! records {
+    ($($record:ident: $table:ident, $letter:literal, $key:ty;)*) => {$(
+        impl Record for $record {
+            const TABLE: Table = Table::$table;
+            const LETTER: u8 = $letter;
+            type Key = $key;
+        }
+    )*};
+}
+
+records! {
+    Inode: Inodes, b'i', Ino;
+    Dirent: Names, b'n', (Ino, Cookie);
+    InlineData: Blobs, b'd', Ino;
+    Xattr: Blobs, b'x', (Ino, Vec<u8>);
+    Orphan: Queues, b'o', Ino;
+    Unsettled: Queues, b'u', Ino;
+    Garbage: Queues, b'g', (Ino, Generation);
+    Count: Server, b'c', Counter;
+    Member: Server, b's', SessionId;
+    Outcome: Server, b'r', (SessionId, Slot);
+    Target: Server, b't', TargetId;
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Inode {
+    pub attr: Attr,
+    pub phase: Phase,
+    /// The size has shrunk, and objects may still reach past it.
+    pub must_cut: bool,
+}
+
+/// How far a file's inode can be trusted about its objects.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Phase {
+    /// The objects are synced and their lengths recorded, or there are none.
+    Settled,
+    /// The size and times are right.
+    Measured,
+    /// A lease to write is out, or was, and the objects may be ahead.
+    Writing,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Dirent {
+    pub name: Name,
+    pub ino: Ino,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct InlineData(#[serde(with = "serde_bytes")] pub Vec<u8>);
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Xattr(#[serde(with = "serde_bytes")] pub Vec<u8>);
+
+/// An inode without a name, to be deleted once nobody has it open.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Orphan;
+
+/// An inode whose phase is not `Settled`.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Unsettled;
+
+/// A generation of objects that no inode refers to.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Garbage(pub std::sync::Arc<Layout>);
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Count(pub u64);
+
+/// A session that has not ended.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Member(pub Seat);
+
+/// The last change made on a slot, and the inodes that its reply describes.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Outcome {
+    pub sequence: u64,
+    pub inos: Vec<Ino>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Target {
+    pub uuid: TargetUuid,
+    pub host: String,
+    pub addresses: Vec<String>,
+    pub space: Space,
+}
+
+fn key_of<R: Record>(key: &impl Key) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(24);
+    bytes.push(R::LETTER);
+    key.write(&mut bytes);
+    bytes
+}
+
+fn damaged(key: &[u8]) -> StoreError {
+    StoreError::Damaged(key.escape_ascii().to_string())
+}
+
+fn decode<R: Record>(key: &[u8], value: &[u8]) -> StoreResult<R> {
+    match value.split_first() {
+        Some((&version, _)) if version > R::VERSION => {
+            Err(StoreError::TooNew(key.escape_ascii().to_string(), version))
+        }
+        Some((&version, body)) if version == R::VERSION => {
+            codec::decode(body).map_err(|_| damaged(key))
+        }
+        _ => Err(damaged(key)),
+    }
+}
+
+pub(crate) fn put<R: Record>(batch: &mut Batch, key: &R::Key, record: &R) -> StoreResult<()> {
+    let key = key_of::<R>(key);
+    let mut value = Vec::with_capacity(320);
+    value.push(R::VERSION);
+    codec::encode_into(record, &mut value).map_err(|_| damaged(&key))?;
+    batch.push((R::TABLE, key, Some(value)));
+    Ok(())
+}
+
+pub(crate) fn delete<R: Record>(batch: &mut Batch, key: &R::Key) {
+    batch.push((R::TABLE, key_of::<R>(key), None));
+}
+
+impl Store {
+    pub(crate) fn read<R: Record>(&self, key: &R::Key) -> StoreResult<Option<R>> {
+        let key = key_of::<R>(key);
+        self.get(R::TABLE, &key)?.map(|value| decode(&key, &value)).transpose()
+    }
+
+    /// The records whose keys begin with `prefix`, from the key `from` on.
+    pub(crate) fn range<R: Record, P: Key, F: Key>(
+        &self,
+        prefix: &P,
+        from: &F,
+    ) -> impl Iterator<Item = StoreResult<(R::Key, R)>> + use<R, P, F> {
+        self.scan(R::TABLE, &key_of::<R>(prefix), &key_of::<R>(from)).map(|item| {
+            let (key, value) = item?;
+            let parsed = R::Key::read(&mut &key[1..]).ok_or_else(|| damaged(&key))?;
+            Ok((parsed, decode(&key, &value)?))
+        })
+    }
+
+    pub(crate) fn all<R: Record>(&self) -> impl Iterator<Item = StoreResult<(R::Key, R)>> + use<R> {
+        self.range(&(), &())
+    }
+}

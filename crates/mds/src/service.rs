@@ -1,0 +1,173 @@
+//! Hands each request to the code that answers it.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use plait_net::{Connection, Request, Role, Service};
+use plait_proto::cluster::{GetRoster, GetStatus, GetTargets, Register, Report};
+use plait_proto::mds::{
+    Acquire, Attach, CancelLock, Change, Detach, FlockClosing, GetAttr, GetXattr, Heartbeat, List,
+    ListXattrs, Lookup, ReadInline, Reclaim, Return, SetLock, Sync, TestLock,
+};
+use plait_proto::{Call, FsError, FsResult, SessionId};
+
+use crate::locks::Verdict;
+use crate::state::{Context, Mds, State, Step, Stop};
+
+/// How often a flock that is about to be released is tried again.
+const CLOSING_POLL: Duration = Duration::from_millis(1);
+
+impl Service for Mds {
+    fn handle(self: Arc<Self>, request: Request) {
+        // Most requests finish at once, and need no task of their own.
+        let runtime = self.runtime.clone();
+        let mut work: Pin<Box<dyn Future<Output = ()> + Send>> = Box::pin(self.serve(request));
+        if work.as_mut().poll(&mut std::task::Context::from_waker(Waker::noop())).is_pending() {
+            runtime.spawn(work);
+        }
+    }
+
+    fn closed(&self, connection: &Connection) {
+        let mut state = self.lock();
+        match state.sessions.disconnect(connection) {
+            Some(session) => state.locks.cancel(session, None, &FsError::Busy),
+            None if connection.role() == Role::Admin => state.targets.survey(Instant::now()),
+            None => {}
+        }
+    }
+}
+
+async fn answer<C: Call, F: Future<Output = FsResult<C::Reply>>>(
+    request: Request,
+    work: impl FnOnce(C) -> F,
+) {
+    let result = match request.decode::<C>() {
+        Ok(call) => work(call).await,
+        Err(error) => Err(error),
+    };
+    request.reply::<C>(result);
+}
+
+impl Mds {
+    async fn serve(self: Arc<Self>, mut request: Request) {
+        let connection = &request.connection().clone();
+        let mds = &*self;
+        match request.op() {
+            Attach::OP => answer(request, |call| mds.attach(connection, call)).await,
+            Reclaim::OP => mds.at_once(request, |s, id, call| mds.reclaim(s, id, &call)),
+            Heartbeat::OP => mds.at_once(request, |s, id, Heartbeat| s.heartbeat(id)),
+            Detach::OP => mds.at_once(request, |s, id, Detach| mds.detach(s, id)),
+            Return::OP => mds.at_once(request, |s, id, call: Return| mds.take_back(s, id, &call)),
+
+            Lookup::OP => answer(request, |Lookup(place)| mds.lookup(connection, place)).await,
+            List::OP => mds.in_turn(request, |cx, call: &List| cx.list(call)).await,
+            GetXattr::OP => mds.in_turn(request, |cx, call: &GetXattr| cx.get_xattr(call)).await,
+            ListXattrs::OP => mds.in_turn(request, |cx, ListXattrs(i)| cx.list_xattrs(*i)).await,
+            GetAttr::OP => answer(request, |GetAttr(ino)| mds.get_attr(connection, ino)).await,
+            ReadInline::OP => mds.with_data(request, |cx, ReadInline(i)| cx.read_inline(*i)).await,
+            Acquire::OP => mds.with_data(request, |cx, call: &Acquire| cx.acquire(call)).await,
+            Change::OP => {
+                let payload = request.payload().await;
+                let change = async |call| mds.change(connection, &call, &payload?).await;
+                answer::<Change, _>(request, change).await;
+            }
+            Sync::OP => answer(request, |Sync| mds.sync()).await,
+
+            SetLock::OP => mds.set_lock(request).await,
+            TestLock::OP => {
+                mds.in_turn(request, |cx, TestLock(lock)| Ok(cx.locks.test(cx.session, lock)))
+                    .await;
+            }
+            CancelLock::OP => mds.at_once(request, |state, session, CancelLock(wait)| {
+                state.locks.cancel(session, Some(wait), &FsError::Interrupted);
+                Ok(())
+            }),
+            FlockClosing::OP => {
+                mds.at_once(request, |state, session, FlockClosing { ino, owner }| {
+                    state.locks.closing(session, ino, owner, Instant::now());
+                    Ok(())
+                })
+            }
+
+            Register::OP | Report::OP | GetRoster::OP if connection.role() != Role::Admin => {
+                request.fail(FsError::AdminOnly);
+            }
+            Register::OP => answer(request, |call| mds.register(connection, call)).await,
+            Report::OP => answer::<Report, _>(request, async |c| mds.report(connection, &c)).await,
+            GetRoster::OP => answer(request, async |GetRoster| Ok(mds.lock().roster())).await,
+            GetTargets::OP => {
+                answer(request, async |GetTargets| Ok(mds.lock().list_targets())).await
+            }
+            GetStatus::OP => answer(request, async |GetStatus| Ok(mds.status(connection))).await,
+            unknown => request.fail(FsError::UnknownOperation(unknown)),
+        }
+    }
+
+    /// For requests that never wait, even during recovery.
+    fn at_once<C: Call>(
+        &self,
+        request: Request,
+        op: impl FnOnce(&mut State, SessionId, C) -> FsResult<C::Reply>,
+    ) {
+        let result = request.decode().and_then(|call| {
+            let mut state = self.lock();
+            let session = state.sessions.of(request.connection())?;
+            op(&mut state, session, call)
+        });
+        request.reply::<C>(result);
+    }
+
+    async fn in_turn<C: Call>(
+        &self,
+        request: Request,
+        op: impl Fn(&mut Context, &C) -> Step<C::Reply>,
+    ) {
+        let connection = request.connection().clone();
+        answer::<C, _>(request, async |call| self.run(&connection, |cx| op(cx, &call)).await).await;
+    }
+
+    async fn with_data<C: Call>(
+        &self,
+        request: Request,
+        op: impl Fn(&mut Context, &C) -> Step<(C::Reply, Vec<u8>)>,
+    ) {
+        let result = match request.decode::<C>() {
+            Ok(call) => self.run(request.connection(), |cx| op(cx, &call)).await,
+            Err(error) => Err(error),
+        };
+        match result {
+            Ok((reply, data)) => request.reply_with::<C>(&reply, data.into()),
+            Err(error) => request.fail(error),
+        }
+    }
+
+    /// A request that must wait is parked with the lock table, which answers it later.
+    async fn set_lock(&self, request: Request) {
+        let SetLock { lock, wait } = match request.decode() {
+            Ok(call) => call,
+            Err(error) => return request.fail(error),
+        };
+        let connection = request.connection().clone();
+        let mut request = Some(request);
+        let attempt = |cx: &mut Context| {
+            let (session, now) = (cx.session, cx.now);
+            if wait.is_some_and(|id| cx.lock_waits.contains_key(&(session, id))) {
+                return Err(FsError::BadMessage.into());
+            }
+            match cx.locks.set(session, &lock, wait, now)? {
+                Verdict::Done => {}
+                Verdict::Closing => return Err(Stop::Wait(Some(now + CLOSING_POLL))),
+                Verdict::Waiting => {
+                    cx.lock_waits.extend(wait.map(|id| (session, id)).zip(request.take()))
+                }
+            }
+            Ok(cx.pass.epoch)
+        };
+        let result = self.run(&connection, attempt).await;
+        if let Some(request) = request {
+            request.reply::<SetLock>(result);
+        }
+    }
+}

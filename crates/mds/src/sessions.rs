@@ -1,0 +1,169 @@
+//! Client sessions: their connections, their last changes, and when they must end.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use plait_net::{Connection, ConnectionId};
+use plait_proto::mds::Seat;
+use plait_proto::{FsError, FsResult, Ino, SessionId, Tag};
+use rustc_hash::FxHashMap;
+
+use crate::records::{Member, Outcome, Slot};
+use crate::tables::{Tables, Txn};
+
+/// Their ids must fit one message to the object servers.
+const MAX_SESSIONS: usize = 100_000;
+const MAX_SEAT_BYTES: usize = 8192;
+
+pub(crate) struct Session {
+    pub seat: Seat,
+    pub connection: Option<Connection>,
+    pub heard: Instant,
+    /// The last change on each slot. Failures changed nothing, so they are not on disk.
+    outcomes: FxHashMap<u16, (u64, FsResult<Vec<Ino>>)>,
+}
+
+impl Session {
+    fn new(seat: Seat, now: Instant) -> Self {
+        Self { seat, connection: None, heard: now, outcomes: FxHashMap::default() }
+    }
+
+    /// What came of the change `tag`, if it has been tried.
+    pub(crate) fn outcome(&self, tag: Tag) -> Option<FsResult<Vec<Ino>>> {
+        match self.outcomes.get(&tag.slot) {
+            _ if tag.slot >= Tag::SLOTS => Some(Err(FsError::BadMessage)),
+            Some((last, result)) if *last == tag.sequence => Some(result.clone()),
+            Some((last, _)) if *last > tag.sequence => Some(Err(FsError::Superseded)),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn remember(&mut self, tag: Tag, result: FsResult<Vec<Ino>>) {
+        self.outcomes.insert(tag.slot, (tag.sequence, result));
+    }
+}
+
+pub(crate) struct Sessions {
+    pub all: BTreeMap<SessionId, Session>,
+    by_connection: FxHashMap<ConnectionId, SessionId>,
+    /// Sessions from before the restart that have yet to say what they hold.
+    awaited: rustc_hash::FxHashSet<SessionId>,
+}
+
+impl Sessions {
+    pub(crate) fn load(tables: &Tables, now: Instant) -> FsResult<Self> {
+        let mut all = BTreeMap::new();
+        for item in tables.store.all::<Member>() {
+            let (id, Member(seat)) = tables.alarm.check(item)?;
+            all.insert(id, Session::new(seat, now));
+        }
+        for item in tables.store.all::<Outcome>() {
+            let ((id, Slot(slot)), Outcome { sequence, inos }) = tables.alarm.check(item)?;
+            if let Some(session) = all.get_mut(&id) {
+                session.remember(Tag { slot, sequence }, Ok(inos));
+            }
+        }
+        let awaited = all.keys().copied().collect();
+        Ok(Self { all, by_connection: FxHashMap::default(), awaited })
+    }
+
+    /// Until this is false, nobody knows which leases and locks are out.
+    pub(crate) fn recovering(&self) -> bool {
+        !self.awaited.is_empty()
+    }
+
+    pub(crate) fn is_awaited(&self, id: SessionId) -> bool {
+        self.awaited.contains(&id)
+    }
+
+    pub(crate) fn reclaimed(&mut self, id: SessionId) {
+        self.awaited.remove(&id);
+    }
+
+    /// A request that arrived on a connection which has since been replaced has no session, so it
+    /// cannot run after its resent copy.
+    pub(crate) fn of(&self, connection: &Connection) -> FsResult<SessionId> {
+        self.by_connection.get(&connection.id()).copied().ok_or(FsError::Evicted)
+    }
+
+    pub(crate) fn get(&mut self, id: SessionId) -> FsResult<&mut Session> {
+        self.all.get_mut(&id).ok_or(FsError::Evicted)
+    }
+
+    pub(crate) fn connection(&self, id: SessionId) -> Option<&Connection> {
+        self.all.get(&id)?.connection.as_ref()
+    }
+
+    pub(crate) fn begin(
+        &mut self,
+        tables: &mut Tables,
+        seat: Seat,
+        now: Instant,
+    ) -> FsResult<SessionId> {
+        if seat.host.len() + seat.mount_point.len() + seat.scope.len() > MAX_SEAT_BYTES {
+            return Err(FsError::Invalid);
+        }
+        if self.all.len() >= MAX_SESSIONS {
+            return Err(FsError::Busy);
+        }
+        let id = tables.new_session()?;
+        let mut txn = Txn::default();
+        txn.put(&id, &Member(seat.clone()));
+        tables.commit(txn)?;
+        self.all.insert(id, Session::new(seat, now));
+        Ok(id)
+    }
+
+    pub(crate) fn connect(
+        &mut self,
+        id: SessionId,
+        connection: &Connection,
+        now: Instant,
+    ) -> FsResult<()> {
+        let session = self.get(id)?;
+        session.heard = now;
+        if let Some(old) = session.connection.replace(connection.clone()) {
+            self.by_connection.remove(&old.id());
+            old.close();
+        }
+        self.by_connection.insert(connection.id(), id);
+        Ok(())
+    }
+
+    pub(crate) fn disconnect(&mut self, connection: &Connection) -> Option<SessionId> {
+        let id = self.by_connection.remove(&connection.id())?;
+        self.all.get_mut(&id)?.connection = None;
+        Some(id)
+    }
+
+    pub(crate) fn end(&mut self, tables: &mut Tables, id: SessionId) -> FsResult<Session> {
+        let mut txn = Txn::default();
+        txn.delete::<Member>(&id);
+        for slot in self.get(id)?.outcomes.keys() {
+            txn.delete::<Outcome>(&(id, Slot(*slot)));
+        }
+        tables.commit(txn)?;
+        let session = self.all.remove(&id).ok_or(FsError::Evicted)?;
+        if let Some(connection) = &session.connection {
+            self.by_connection.remove(&connection.id());
+        }
+        self.awaited.remove(&id);
+        Ok(session)
+    }
+
+    /// Those silent for a whole term, and those gone from a seat that a later session has taken.
+    pub(crate) fn due(&self, term: Duration, now: Instant) -> Vec<SessionId> {
+        let mut vacant = FxHashMap::<&Seat, Vec<SessionId>>::default();
+        let mut due = Vec::new();
+        for (id, session) in &self.all {
+            if now > session.heard + term {
+                due.push(*id);
+            } else if session.connection.is_none() {
+                vacant.entry(&session.seat).or_default().push(*id);
+            } else if !vacant.is_empty() {
+                due.extend(vacant.remove(&session.seat).unwrap_or_default());
+            }
+        }
+        due
+    }
+}
