@@ -1,0 +1,171 @@
+//! Everything that is printed passes through here, so that no name can drive a terminal.
+
+use std::ffi::OsStr;
+use std::fmt::{self, Write as _};
+use std::io::{self, Write as _};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+/// Standard output is a pipe that nobody reads any more.
+#[derive(Debug, thiserror::Error)]
+#[error("the output was closed")]
+pub(crate) struct ReaderLeft;
+
+/// The command failed, and has already said why.
+#[derive(Debug, thiserror::Error)]
+#[error("see the errors above")]
+pub(crate) struct Reported;
+
+/// Control characters, and those that end a line or reorder the text around them.
+fn is_unsafe(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+fn escape(bytes: &[u8], needs_it: impl Fn(char) -> bool) -> String {
+    let mut text = String::new();
+    for chunk in bytes.utf8_chunks() {
+        for c in chunk.valid().chars() {
+            if needs_it(c) {
+                text.extend(c.to_string().as_bytes().escape_ascii().map(char::from));
+            } else {
+                text.push(c);
+            }
+        }
+        text.extend(chunk.invalid().escape_ascii().map(char::from));
+    }
+    text
+}
+
+/// A name on one line, with escapes that `printf %b` turns back into its bytes.
+pub(crate) fn shown(name: impl AsRef<OsStr>) -> String {
+    escape(name.as_ref().as_bytes(), |c| is_unsafe(c) || c == '\\')
+}
+
+/// An error and its causes on one line.
+pub(crate) fn describe(error: &anyhow::Error) -> String {
+    let mut text = String::new();
+    for cause in error.chain().map(ToString::to_string) {
+        // Many errors repeat their source's message in their own.
+        if !text.contains(&cause) {
+            text += if text.is_empty() { "" } else { ": " };
+            text += &cause;
+        }
+    }
+    escape(text.trim_end().as_bytes(), is_unsafe)
+}
+
+pub(crate) fn complain(error: &anyhow::Error) {
+    note(describe(error));
+}
+
+pub(crate) fn note(text: impl fmt::Display) {
+    let _ = io::stderr().write_all(format!("plait: {text}\n").as_bytes());
+}
+
+/// Prints help, or a complaint about the arguments, which quotes them.
+pub(crate) fn usage(error: &clap::Error) {
+    let _ = if error.use_stderr() {
+        let text = escape(error.render().to_string().as_bytes(), |c| is_unsafe(c) && c != '\n');
+        io::stderr().write_all(text.as_bytes())
+    } else {
+        error.print()
+    };
+}
+
+pub(crate) fn print(text: &str) -> Result<()> {
+    let mut out = io::stdout().lock();
+    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(ReaderLeft.into()),
+        result => result.context("cannot write the output"),
+    }
+}
+
+fn to_json(value: &impl Serialize) -> Result<String> {
+    let mut text = String::new();
+    // JSON itself allows DEL and the C1 controls unescaped.
+    for c in serde_json::to_string_pretty(value)?.chars() {
+        if is_unsafe(c) && c != '\n' {
+            write!(text, "\\u{:04x}", u32::from(c))?;
+        } else {
+            text.push(c);
+        }
+    }
+    Ok(text)
+}
+
+pub(crate) fn print_json(value: &impl Serialize) -> Result<()> {
+    print(&(to_json(value)? + "\n"))
+}
+
+/// Prints a report for each of many paths as it comes; one failure does not stop the others.
+pub(crate) struct Reports {
+    json: bool,
+    printed: bool,
+    failed: bool,
+}
+
+impl Reports {
+    pub(crate) fn new(json: bool) -> Self {
+        Self { json, printed: false, failed: false }
+    }
+
+    pub(crate) fn add<T: Serialize>(
+        &mut self,
+        report: &T,
+        text: impl FnOnce(&T) -> String,
+    ) -> Result<()> {
+        let opening = if std::mem::replace(&mut self.printed, true) { ",\n" } else { "[\n" };
+        print(&if self.json { opening.to_owned() + &to_json(report)? } else { text(report) })
+    }
+
+    /// Complains of a failure, and remembers it for the exit status.
+    pub(crate) fn check<T>(&mut self, path: &Path, result: Result<T>) -> Option<T> {
+        self.failed |= result.is_err();
+        result.map_err(|error| note(format!("{}: {}", shown(path), describe(&error)))).ok()
+    }
+
+    pub(crate) fn finish(self) -> Result<()> {
+        if self.json {
+            print(if self.printed { "\n]\n" } else { "[]\n" })?;
+        }
+        if self.failed { Err(Reported.into()) } else { Ok(()) }
+    }
+}
+
+/// Aligns rows; `align` has `<` or `>` for each column. Cells must already be safe to print.
+pub(crate) fn table(align: &str, rows: &[Vec<String>]) -> String {
+    let width = |column| {
+        let cells = rows.iter().filter_map(|row| row.get(column));
+        cells.map(|cell: &String| cell.chars().count()).max().unwrap_or(0)
+    };
+    let columns: Vec<_> = align.chars().enumerate().map(|(n, side)| (side, width(n))).collect();
+    let line = |row: &Vec<String>| {
+        let cells = row.iter().zip(&columns).map(|(cell, &(side, width))| match side {
+            '>' => format!("{cell:>width$}  "),
+            _ => format!("{cell:<width$}  "),
+        });
+        cells.collect::<String>().trim_end().to_owned() + "\n"
+    };
+    rows.iter().map(line).collect()
+}
+
+/// A row for [`table`], from values of any printable types.
+macro_rules! row {
+    ($($cell:expr),* $(,)?) => { vec![$($cell.to_string()),*] };
+}
+pub(crate) use row;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_stay_text() {
+        let name = OsStr::from_bytes(b"a\n\x1b[2J\xff\\ \xc3\xa9'\xc2\x9b");
+        assert_eq!(shown(name), r"a\n\x1b[2J\xff\\ é'\xc2\x9b");
+        assert_eq!(to_json(&"\x1b\x7f\u{9b}é").unwrap(), r#""\u001b\u007f\u009bé""#);
+    }
+}

@@ -1,0 +1,30 @@
+//! The commands that report on a cluster or a mount.
+
+pub(crate) mod df;
+pub(crate) mod stats;
+pub(crate) mod status;
+
+use plait_proto::cluster::{Space, TargetInfo, Wire};
+use serde::Serialize;
+
+/// A target, as `status` and `df` give it in JSON.
+#[derive(Serialize)]
+struct Target {
+    index: u32,
+    host: String,
+    addresses: Vec<String>,
+    up: bool,
+    transport: Option<Wire>,
+    #[serde(flatten)]
+    space: Space,
+}
+
+impl From<TargetInfo> for Target {
+    fn from(TargetInfo { id, host, addresses, wire, space, .. }: TargetInfo) -> Self {
+        Self { index: id.0, host, addresses, up: wire.is_some(), transport: wire, space }
+    }
+}
+
+fn wire_or_dash(wire: Option<Wire>) -> String {
+    wire.map_or("-".into(), |wire| wire.to_string())
+}

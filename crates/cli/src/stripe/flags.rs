@@ -1,0 +1,190 @@
+//! From the flags of `setstripe`, in the order typed, to a layout.
+
+use anyhow::{Context, Result, bail, ensure};
+use plait_proto::cluster::MAX_TARGETS;
+use plait_proto::{
+    ComponentPlan, DEFAULT_STRIPE_BYTES, EOF, LayoutError, LayoutPlan, MAX_STRIPES, Spread,
+    TargetId,
+};
+
+use crate::units;
+
+/// A bare size below this is in KiB, since so few bytes could not be meant.
+const BARE_KIB_BELOW: u64 = 4096;
+
+/// One component's flags, as typed.
+#[derive(Default)]
+struct Draft<'a> {
+    end: Option<&'a str>,
+    count: Option<&'a str>,
+    size: Option<&'a str>,
+    index: Option<&'a str>,
+    targets: Vec<&'a str>,
+}
+
+/// `flags` has the letters `E`, `c`, `S`, `i` and `o`, each with its value.
+pub(super) fn plan(flags: &[(char, &str)]) -> Result<LayoutPlan> {
+    ensure!(!flags.is_empty(), "say which layout, with -c, -S, -i, -o or -E; see --help");
+    if flags.iter().all(|flag| matches!(flag, ('c' | 'S', "0") | ('i', "-1"))) {
+        return Ok(LayoutPlan::default());
+    }
+    let mut drafts = Vec::new();
+    let mut draft = Draft::default();
+    for (position, &(flag, value)) in flags.iter().enumerate() {
+        match flag {
+            'E' if position == 0 => draft.end = Some(value),
+            'E' => {
+                ensure!(draft.end.is_some(), "put -{} after the -E that it belongs to", flags[0].0);
+                drafts.push(std::mem::take(&mut draft));
+                draft.end = Some(value);
+            }
+            'c' => draft.count = Some(value),
+            'S' => draft.size = Some(value),
+            'i' => draft.index = Some(value),
+            _ => draft.targets.push(value),
+        }
+    }
+    drafts.push(draft);
+    let mut components = Vec::new();
+    for draft in drafts {
+        components.push(draft.component(components.last())?);
+    }
+    let plan = LayoutPlan { components };
+    plan.validate()?;
+    Ok(plan)
+}
+
+impl Draft<'_> {
+    /// The stripe size and count carry over from the component `before`; targets do not.
+    fn component(&self, before: Option<&ComponentPlan>) -> Result<ComponentPlan> {
+        let end = match self.end {
+            Some(text) if text != "-1" && !text.eq_ignore_ascii_case("eof") => bytes(text)?,
+            _ => EOF,
+        };
+        let stripe_bytes = match self.size.map(bytes).transpose().context("invalid stripe size")? {
+            Some(0) => DEFAULT_STRIPE_BYTES,
+            Some(bytes) => bytes,
+            None => before.map_or(DEFAULT_STRIPE_BYTES, |before| before.stripe_bytes),
+        };
+        let first = self.index.filter(|text| *text != "-1").map(target).transpose()?;
+        let spread = if self.targets.is_empty() {
+            let count = match (self.count, before.map(|before| &before.spread)) {
+                (Some(text), _) => count(text)?,
+                (None, Some(Spread::Count { count, .. })) => *count,
+                (None, Some(Spread::Targets(targets))) => targets.len().try_into().ok(),
+                (None, None) => Some(1),
+            };
+            Spread::Count { count, first }
+        } else {
+            let mut targets = target_list(&self.targets.join(","))?;
+            if let Some(text) = self.count.filter(|text| *text != "0") {
+                let agree = count(text)?.map(usize::from) == Some(targets.len());
+                ensure!(agree, "-c {text} disagrees with the targets of -o; leave out -c");
+            }
+            if let Some(first) = first {
+                let position = targets.iter().position(|target| *target == first);
+                targets.rotate_left(position.context("-i names a target that -o does not list")?);
+            }
+            Spread::Targets(targets)
+        };
+        Ok(ComponentPlan { end, stripe_bytes, spread, pool: None })
+    }
+}
+
+fn bytes(text: &str) -> Result<u64> {
+    match text.parse::<u64>() {
+        Ok(bare) if bare < BARE_KIB_BELOW => Ok(bare << 10),
+        _ => units::size(text),
+    }
+}
+
+/// `None` is all targets.
+fn count(text: &str) -> Result<Option<u16>> {
+    match (text, text.parse::<u16>()) {
+        ("-1", _) => Ok(None),
+        (_, Ok(count)) if count <= MAX_STRIPES => Ok(Some(count.max(1))),
+        _ => bail!("-c {text}: {}", LayoutError::StripeCount),
+    }
+}
+
+fn target(text: &str) -> Result<TargetId> {
+    let index = text.trim().parse().ok().filter(|index| *index < MAX_TARGETS);
+    index.map(TargetId).with_context(|| format!("{text:?} is not a target; `plait df` lists them"))
+}
+
+/// Like `1,2-4`.
+fn target_list(text: &str) -> Result<Vec<TargetId>> {
+    let mut targets = Vec::new();
+    for item in text.split(',') {
+        let (from, to) = item.split_once('-').unwrap_or((item, item));
+        let range = target(from)?.0..=target(to)?.0;
+        ensure!(!range.is_empty(), "the range {item} runs backwards; put the lower index first");
+        targets.extend(range.map(TargetId));
+        ensure!(targets.len() <= MAX_STRIPES.into(), LayoutError::StripeCount);
+    }
+    Ok(targets)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(line: &str) -> Result<LayoutPlan> {
+        let words: Vec<_> = line.split_whitespace().collect();
+        let flag = |pair: &[&'_ str]| pair[0].chars().nth(1).unwrap();
+        plan(&Vec::from_iter(words.chunks(2).map(|pair| (flag(pair), pair[1]))))
+    }
+
+    fn shape(line: &str) -> Vec<(u64, u64, Spread)> {
+        let components = parse(line).unwrap().components.into_iter();
+        components.map(|part| (part.end, part.stripe_bytes, part.spread)).collect()
+    }
+
+    fn spread(count: Option<u16>, first: Option<u32>) -> Spread {
+        Spread::Count { count, first: first.map(TargetId) }
+    }
+
+    #[test]
+    fn plain_layouts() {
+        assert_eq!(shape("-c -1 -S 4m"), [(EOF, 4 << 20, spread(None, None))]);
+        assert_eq!(shape("-S 128 -i 3"), [(EOF, 128 << 10, spread(Some(1), Some(3)))]);
+        assert_eq!(shape("-S 65536 -c 0"), [(EOF, 64 << 10, spread(Some(1), None))]);
+        let listed = Spread::Targets([3, 4, 1, 2].map(TargetId).into());
+        assert_eq!(shape("-o 1,2-4 -i 3 -c 4"), [(EOF, 1 << 20, listed)]);
+        assert_eq!(parse("-c 0").unwrap(), LayoutPlan::default());
+    }
+
+    #[test]
+    fn a_component_inherits_size_and_count_but_not_targets() {
+        let expected = [
+            (4 << 20, 64 << 10, spread(Some(2), Some(1))),
+            (64 << 20, 64 << 10, spread(Some(2), None)),
+            (EOF, 64 << 10, spread(None, None)),
+        ];
+        assert_eq!(shape("-E 4M -c 2 -S 64k -i 1 -E 64M -E eof -c -1"), expected);
+    }
+
+    #[test]
+    fn mistakes() {
+        let cases = [
+            ("", "say which"),
+            ("-S 100k", "multiple of 64 KiB"),
+            ("-S 8G", "up to 4 GiB"),
+            ("-S big", "invalid stripe size"),
+            ("-c -2", "stripe count"),
+            ("-c 2001", "stripe count"),
+            ("-c 2 -E -1", "after the -E"),
+            ("-E 4M -c 1", "-E -1"),
+            ("-E 4M -E 2M -E -1", "component end"),
+            ("-o 1,1", "twice"),
+            ("-o 3-1", "backwards"),
+            ("-o 0-4000000000", "not a target"),
+            ("-o 0,1 -c 3", "disagrees"),
+            ("-o 0,1 -i 2", "does not list"),
+        ];
+        for (line, expected) in cases {
+            let error = format!("{:#}", parse(line).expect_err(line));
+            assert!(error.contains(expected), "{line}: {error}");
+        }
+    }
+}

@@ -1,0 +1,7 @@
+//! `plait setstripe` and `plait getstripe`, with the flags that Lustre's users know.
+
+mod flags;
+pub(crate) mod get;
+pub(crate) mod set;
+
+const NO_LAYOUT: &str = "only files and directories have a layout";

@@ -1,0 +1,49 @@
+//! Tests that need an RDMA device. Run them with `tests/rdma-vm THIS_BINARY --ignored guest::`.
+
+use plait_harness::{NOBODY, rdma_address};
+
+use crate::{cluster, refused, script};
+
+#[test]
+#[ignore = "runs in the guest of tests/rdma-vm"]
+fn a_low_memlock_limit() {
+    let address = rdma_address().expect("this is the guest");
+    // Not root, to whom the limit does not apply.
+    let cluster = cluster().user(NOBODY).oss(1).prepare();
+    let up = |limit: &str, transport: &str| {
+        let line =
+            format!(r#"ulimit {limit}; plait up "$1" --listen {address} --transport {transport}"#);
+        script(&cluster, &line).arg(cluster.dir()).user(NOBODY)
+    };
+    refused(up("-l 64", "rdma"), &["memlock limit is 64 KiB", "ulimit -l"]);
+    assert!(!cluster.dir().exists());
+
+    let transport = || cluster.stats(0).0["wire"].clone();
+    up("-l 64", "auto").ok();
+    assert_eq!(transport(), "tcp");
+    assert!(cluster.logs().iter().all(|(_, log)| log.contains("memlock")));
+    cluster.down();
+
+    // A low soft limit is no obstacle.
+    up("-S -l 64", "rdma").ok();
+    assert_eq!(transport(), "rdma");
+}
+
+#[test]
+#[ignore = "runs in the guest of tests/rdma-vm"]
+fn up_over_rdma_with_a_source_address() {
+    let peers = std::env::var("RDMA_VM_PEER_ADDRS").expect("this is the guest");
+    let source = peers.split(' ').next().unwrap();
+    let cluster = cluster().mounts(2).options(&format!("source_address={source}")).start();
+    script(&cluster, "head -c 6M /dev/urandom | tee ../copy >mnt0/f; cmp ../copy mnt1/f").ok();
+    let status = cluster.plait(["status", "--json"]).json();
+    assert_eq!(status["transport"], "rdma");
+    for n in 0..2 {
+        assert_eq!(status["servers"][n]["transport"], "rdma");
+        assert_eq!(status["clients"][n]["transport"], "rdma");
+        assert!(status["clients"][n]["address"].as_str().unwrap().starts_with(source), "{status}");
+    }
+    cluster.down();
+    script(&cluster, "plait up .; cmp ../copy mnt0/f").ok();
+    assert_eq!(cluster.stats(0).0["wire"], "rdma");
+}
