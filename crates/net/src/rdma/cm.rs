@@ -17,7 +17,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::verbs::{Handle, check};
-use crate::limits::{CONNECT_DEADLINE, LISTEN_BACKLOG};
+use crate::limits::LISTEN_BACKLOG;
 
 /// The private data of a connection request. It names the rules for SENDs and credits, so that a
 /// stranger is turned away before it can take a receive buffer.
@@ -31,6 +31,12 @@ const RETRIES: u8 = 6;
 /// No limit: a missing receive buffer is no reason to give up on a live peer.
 const RNR_RETRIES: u8 = 7;
 
+/// Short and repeated: a first lookup can last its whole timeout though the neighbour answers at
+/// once. Together they stay short of the deadline for connecting, so the error names the step.
+const ADDRESS_TIMEOUT_MS: c_int = 200;
+const ADDRESS_TRIES: u32 = 12;
+const ROUTE_TIMEOUT_MS: c_int = 2000;
+
 // From <rdma/rdma_cma.h>; rdma-sys leaves them out.
 const RDMA_OPTION_ID: c_int = 0;
 const RDMA_OPTION_ID_ACK_TIMEOUT: c_int = 3;
@@ -40,6 +46,8 @@ const REJECT_INVALID_SERVICE_ID: c_int = 8;
 pub(super) enum Event {
     /// An address or a route is resolved.
     Progress,
+    /// Resolving an address has timed out.
+    NoNeighbour,
     Request {
         id: Id,
         offer: Offer,
@@ -107,6 +115,9 @@ impl Channel {
             check(rdma_get_cm_event(self.raw.0.get(), &raw mut raw))?;
             let event = match (*raw).event {
                 RDMA_CM_EVENT_ADDR_RESOLVED | RDMA_CM_EVENT_ROUTE_RESOLVED => Ok(Event::Progress),
+                RDMA_CM_EVENT_ADDR_ERROR if (*raw).status == -libc::ETIMEDOUT => {
+                    Ok(Event::NoNeighbour)
+                }
                 RDMA_CM_EVENT_ESTABLISHED => Ok(Event::Established),
                 RDMA_CM_EVENT_CONNECT_REQUEST => Handle::new((*raw).id).map(|id| {
                     let param = (*raw).param.conn;
@@ -175,26 +186,30 @@ impl Id {
 
     /// An id that has a device and a path to `peer`.
     pub(super) async fn resolve(peer: SocketAddr, source: Option<IpAddr>) -> io::Result<Self> {
-        // Short of our own deadline, so that the error says which step failed.
-        let timeout_ms = CONNECT_DEADLINE.as_millis() as c_int / 2;
-        let id = Self::new()?;
         let (peer, source) = (SockAddr::from(peer), source.map(|ip| SocketAddr::new(ip, 0).into()));
         let raw = |address: &SockAddr| address.as_ptr().cast_mut().cast();
-        // SAFETY: the id is live, and the addresses are only read.
-        check(unsafe {
-            let source = source.as_ref().map_or(ptr::null_mut(), raw);
-            rdma_resolve_addr(id.get(), source, raw(&peer), timeout_ms)
-        })?;
-        id.progress().await?;
-        // SAFETY: the id is live.
-        check(unsafe { rdma_resolve_route(id.get(), timeout_ms) })?;
-        id.progress().await?;
-        Ok(id)
+        for _ in 0..ADDRESS_TRIES {
+            let id = Self::new()?;
+            // SAFETY: the id is live, and the addresses are only read.
+            check(unsafe {
+                let source = source.as_ref().map_or(ptr::null_mut(), raw);
+                rdma_resolve_addr(id.get(), source, raw(&peer), ADDRESS_TIMEOUT_MS)
+            })?;
+            if id.progress().await? {
+                // SAFETY: the id is live.
+                check(unsafe { rdma_resolve_route(id.get(), ROUTE_TIMEOUT_MS) })?;
+                id.progress().await?;
+                return Ok(id);
+            }
+        }
+        Err(io::Error::other("nothing answers at that address"))
     }
 
-    async fn progress(&self) -> io::Result<()> {
+    /// `false` if the peer's link address is not known yet.
+    async fn progress(&self) -> io::Result<bool> {
         match self.channel.event().await {
-            Event::Progress => Ok(()),
+            Event::Progress => Ok(true),
+            Event::NoNeighbour => Ok(false),
             Event::Ended(cause) => Err(io::Error::other(cause)),
             _ => Err(io::Error::other("rdma_cm reported an event out of turn")),
         }

@@ -133,7 +133,7 @@ impl Acceptor for RdmaAcceptor {
                      the device is back",
                     self.address()
                 ),
-                Event::Progress | Event::Established => {}
+                Event::Progress | Event::NoNeighbour | Event::Established => {}
             }
         }
     }

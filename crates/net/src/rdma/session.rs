@@ -60,7 +60,7 @@ async fn supervise(endpoint: Arc<Endpoint>, channel: Arc<Channel>) {
             match channel.event().await {
                 Event::Established => endpoint.on_established(),
                 Event::Ended(cause) => break cause,
-                Event::Progress | Event::Request { .. } => {}
+                Event::Progress | Event::NoNeighbour | Event::Request { .. } => {}
             }
         }
     };
