@@ -229,6 +229,19 @@ impl Filesystem for Dispatcher {
         );
     }
 
+    /// The kernel then uses GETATTR for good, which keeps one set of rules for its cache.
+    fn statx(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        _: Option<FileHandle>,
+        _: u32,
+        _: fuser::StatxMask,
+        reply: fuser::ReplyStatx,
+    ) {
+        reply.error(Errno::ENOSYS);
+    }
+
     fn setattr(
         &self,
         req: &Request,

@@ -10,13 +10,14 @@ mod handles;
 mod inodes;
 mod io;
 mod kernel;
+mod mounting;
 mod serve;
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use fuser::{BackgroundSession, MountOption, Session, SessionACL};
+use fuser::BackgroundSession;
 use plait_client::Client;
 use plait_proto::change::Place;
 use plait_proto::{FsError, FsResult, Ino, Name};
@@ -24,9 +25,6 @@ use tokio::runtime::Handle;
 
 use crate::convert::Numbering;
 use crate::kernel::Kernel;
-
-/// Each costs a buffer, and more rarely help: no thread waits for a server.
-const MAX_DEFAULT_THREADS: usize = 16;
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -68,7 +66,7 @@ struct Fs {
     kernel_flags_setid: OnceLock<bool>,
 }
 
-/// A mounted filesystem. Dropping it unmounts.
+/// A mounted filesystem, which is served until it is unmounted.
 pub struct Mount(BackgroundSession);
 
 async fn resolve(client: &Client, subdir: &Path) -> FsResult<Ino> {
@@ -84,28 +82,6 @@ async fn resolve(client: &Client, subdir: &Path) -> FsResult<Ino> {
     attr.dir().map(|_| attr.ino).ok_or(FsError::NotDirectory)
 }
 
-fn session_config(options: &Options, read_only: bool) -> fuser::Config {
-    let chosen = [
-        (true, MountOption::FSName(options.source.clone())),
-        (true, MountOption::Subtype("plait".into())),
-        (true, MountOption::DefaultPermissions),
-        (true, if options.suid { MountOption::Suid } else { MountOption::NoSuid }),
-        (true, if options.dev { MountOption::Dev } else { MountOption::NoDev }),
-        (options.noexec, MountOption::NoExec),
-        (options.sync, MountOption::Sync),
-        (read_only, MountOption::RO),
-    ];
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let mut config = fuser::Config::default();
-    config.mount_options =
-        chosen.into_iter().filter(|(on, _)| *on).map(|(_, option)| option).collect();
-    config.acl = if options.allow_other { SessionACL::All } else { SessionACL::Owner };
-    config.n_threads = Some(options.threads.unwrap_or(cores.min(MAX_DEFAULT_THREADS)));
-    // Opening /dev/fuse again can be forbidden to a user who may mount through fusermount3.
-    config.clone_fd = rustix::process::geteuid().is_root();
-    config
-}
-
 impl Mount {
     /// Blocks until the filesystem is mounted and served.
     pub fn start(
@@ -119,7 +95,7 @@ impl Mount {
             Numbering(root.map_err(|error| MountError::Subdir(options.subdir.clone(), error))?);
         let kernel = Arc::new(Kernel::new(numbering, runtime));
         client.set_above(kernel.clone());
-        let config = session_config(options, client.tuning().read_only);
+        let tuning = client.tuning().clone();
         let fs = Fs {
             client,
             numbering,
@@ -130,8 +106,9 @@ impl Mount {
             kernel_flags_setid: OnceLock::new(),
         };
         let failed = |error| MountError::Mount(mount_point.to_owned(), error);
-        let session = Session::new(dispatch::Dispatcher(Arc::new(fs)), mount_point, &config)
-            .map_err(failed)?;
+        let session =
+            mounting::mount(dispatch::Dispatcher(Arc::new(fs)), mount_point, options, &tuning)
+                .map_err(failed)?;
         kernel.connect(session.notifier());
         session.spawn().map(Self).map_err(failed)
     }

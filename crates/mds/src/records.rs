@@ -222,3 +222,20 @@ impl Store {
         self.range(&(), &())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_carries_its_version_and_a_newer_one_is_refused() {
+        let mut batch = Batch::new();
+        put(&mut batch, &Counter(2), &Count(7)).unwrap();
+        let (_, key, Some(mut value)) = batch.remove(0) else { panic!("not a put") };
+        assert_eq!((&key[..], &value[..]), (&b"c\x02"[..], &[1, 7, 0, 0, 0, 0, 0, 0, 0][..]));
+        assert!(matches!(decode(&key, &value), Ok(Count(7))));
+        assert!(matches!(decode::<Count>(&key, &value[..5]), Err(StoreError::Damaged(_))));
+        value[0] = 2;
+        assert!(matches!(decode::<Count>(&key, &value), Err(StoreError::TooNew(_, 2))));
+    }
+}

@@ -174,3 +174,37 @@ fn decode_count(bytes: &[u8]) -> Option<u64> {
     let count = u64::from_le_bytes(*bytes.get(1..)?.first_chunk()?);
     (encode_count(count) == bytes).then_some(count)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_store_that_lost_synced_changes_is_refused() {
+        let (dir, older) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        for (dir, syncs) in [(&dir, 3), (&older, 2)] {
+            let store = Store::create(dir.path()).unwrap();
+            for n in 0..syncs {
+                store.write(vec![(Table::Names, vec![n], Some(vec![n]))]).unwrap();
+                store.sync().unwrap();
+            }
+        }
+        let store = Store::open(dir.path(), 1 << 20).unwrap();
+        assert_eq!(store.get(Table::Names, &[2]).unwrap().as_deref(), Some(&[2][..]));
+        std::fs::copy(dir.path().join(WITNESS), older.path().join(WITNESS)).unwrap();
+        let refused = Store::open(older.path(), 1 << 20).err().unwrap();
+        assert!(matches!(refused, StoreError::RolledBack { known: 3, found: 2 }), "{refused}");
+    }
+
+    #[test]
+    fn a_scan_ends_with_its_prefix() {
+        let dir = tempfile::tempdir().unwrap();
+        let store = Store::create(dir.path()).unwrap();
+        let keys = [vec![1, 254, 9], vec![1, 255, 0], vec![1, 255, 255], vec![2, 0, 0]];
+        store
+            .write(keys.iter().map(|key| (Table::Names, key.clone(), Some(vec![]))).collect())
+            .unwrap();
+        let found = store.scan(Table::Names, &[1, 255], &[]).map(|item| item.unwrap().0.to_vec());
+        assert_eq!(found.collect::<Vec<_>>(), keys[1..3]);
+    }
+}
