@@ -64,7 +64,7 @@ fn up_makes_the_documented_files_and_down_keeps_data_and_ports() {
 fn a_relative_long_directory_with_odd_characters() {
     let cluster = cluster().prepare();
     let name = format!("-a b,c:\\d\"é/{}", "long".repeat(50));
-    let work = r#"trap 'plait down -- "$1"' EXIT
+    let work = r#"trap 'plait down "$SCRATCH/$1"' EXIT
                   plait up -- "$1"; cd "./$1"; echo hello >mnt0/f; plait df mnt0
                   plait status --config plait.toml; cd "$SCRATCH"
                   plait down -- "$1"; plait up -- "$1"; grep hello "./$1/mnt0/f""#;
