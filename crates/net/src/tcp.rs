@@ -75,6 +75,13 @@ impl Acceptor for TcpAcceptor {
     }
 }
 
+impl Drop for TcpAcceptor {
+    /// Closing alone would leave the port taken while a child, just forked, shares the socket.
+    fn drop(&mut self) {
+        let _ = SockRef::from(&self.listener).shutdown(Shutdown::Both);
+    }
+}
+
 impl Link for OwnedWriteHalf {
     fn try_write(&self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         let socket: &TcpStream = self.as_ref();
