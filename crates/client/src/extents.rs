@@ -39,6 +39,15 @@ impl Extents {
         (at >= range.end).then_some(parts)
     }
 
+    /// What there is of `range`.
+    pub(crate) fn known(&self, range: Range<u64>) -> Vec<(u64, Bytes)> {
+        let clip = |(start, bytes): (u64, &Bytes)| {
+            let (from, to) = (start.max(range.start), range.end.min(start + bytes.len() as u64));
+            (from, bytes.slice((from - start) as usize..(to - start) as usize))
+        };
+        self.touching(&range).map(clip).collect()
+    }
+
     pub(crate) fn remove(&mut self, range: Range<u64>) {
         let starts: Vec<_> = self.touching(&range).map(|(start, _)| start).collect();
         for start in starts {
@@ -58,6 +67,10 @@ impl Extents {
             self.remove(offset..offset + bytes.len() as u64);
             self.0.insert(offset, bytes);
         }
+    }
+
+    pub(crate) fn cover_with(&mut self, other: Self) {
+        other.0.into_iter().for_each(|(offset, bytes)| self.write(offset, bytes));
     }
 
     /// Puts `bytes` under whatever is there.

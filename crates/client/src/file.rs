@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use plait_proto::lock::Owner;
 use plait_proto::mds::Sync;
 use plait_proto::oss::Stat;
-use plait_proto::{FsResult, Ino, Lease};
+use plait_proto::{FsError, FsResult, Ino, Lease};
 
 use crate::Client;
 use crate::hold::Want;
@@ -28,7 +28,7 @@ pub struct File {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct FileId(u64);
+pub(crate) struct FileId(pub u64);
 
 impl File {
     pub fn ino(&self) -> Ino {
@@ -41,7 +41,10 @@ impl File {
 
     /// Fails, for good, once writes to the file have been lost while it was open.
     pub(crate) fn check(&self) -> FsResult<()> {
-        self.node.state.lock().failure_since(self.failures)
+        let state = self.node.state.lock();
+        // After an eviction the loss is certain some time before it is recorded.
+        let doomed = state.void && state.written.is_some();
+        if doomed { Err(FsError::Evicted) } else { state.failure_since(self.failures) }
     }
 }
 

@@ -99,16 +99,17 @@ impl Client {
                 }
                 state.attr.as_ref().and_then(Striped::of).map(|file| {
                     let pass = Pass { session: state.session, epoch: self.session.epoch() };
+                    let time = state.written.map(|written| written.time);
                     let load = |parcel: Parcel| {
                         let ranges = parcel.pieces.iter().map(|piece| piece.file.clone()).collect();
                         (self.take_off(&mut state, ranges), parcel)
                     };
                     let flights: Vec<_> =
                         parcels(&file.layout, ranges).into_iter().map(load).collect();
-                    (file, pass, flights)
+                    (file, pass, time, flights)
                 })
             };
-            let Some((file, pass, flights)) = plan else {
+            let Some((file, pass, time, flights)) = plan else {
                 if self.push_inline(node).await {
                     return;
                 }
@@ -116,7 +117,7 @@ impl Client {
             };
             let file = &file;
             let fly = |((flight, payload), parcel): ((Flight, Vec<Bytes>), Parcel)| async move {
-                let written = self.write_parcel(pass, file, (&parcel, payload), None, false).await;
+                let written = self.write_parcel(pass, file, (&parcel, payload), time, false).await;
                 let result = written.map(|stat| {
                     let mut state = node.state.lock();
                     let blocks = state.file_data().blocks.entry(parcel.stripe.id).or_default();
@@ -202,16 +203,17 @@ impl Client {
             let Some(last) = node.state.lock().data.as_ref().map(|data| data.last_flight) else {
                 return;
             };
-            let mut dirty = false;
+            let mut owed = false;
             node.wait_until(|state| {
                 let Some(data) = &state.data else { return true };
-                dirty = data.dirty.overlaps(&range);
+                // Another caller may have sent them by now, in a later flight.
+                owed = data.is_unlanded(&range);
                 // The data was dropped and made anew if its count has gone down.
                 data.last_flight < last
                     || !data.flights.range(..=last).any(|(_, hull)| overlap(hull, &range))
             })
             .await;
-            if !dirty {
+            if !owed {
                 return;
             }
         }

@@ -19,6 +19,11 @@ pub struct Hold {
 }
 
 impl Hold {
+    /// The file's size, if the lease caches.
+    pub fn size(&self) -> u64 {
+        self.node.state.lock().size()
+    }
+
     /// `state` is the node's, locked.
     pub(crate) fn take(node: &Arc<Node>, state: &mut State) -> Option<Self> {
         let lease = state.live_lease()?;

@@ -18,6 +18,7 @@ mod names;
 mod namespace;
 mod node;
 mod objects;
+mod pages;
 mod read;
 mod read_ahead;
 mod resize;
@@ -111,8 +112,8 @@ impl From<CallError> for ConnectError {
 pub trait Above: Send + Sync + 'static {
     /// The attributes have changed in a way that it cannot know of. Must not block.
     fn attr_changed(&self, ino: Ino);
-    /// Drops all that it has of the inode. It may write dirty data back meanwhile, as
-    /// [`Writer::Page`].
+    /// Drops all that it has of the inode. It may write dirty data back meanwhile, by
+    /// [`Client::write_back`].
     fn revoke(self: Arc<Self>, ino: Ino) -> Pin<Box<dyn Future<Output = ()> + Send>>;
     fn has_data(&self, ino: Ino) -> bool;
 }

@@ -7,6 +7,7 @@ use plait_proto::mds::{List, Listing};
 use plait_proto::{Cookie, FsError, FsResult, Ino, Kind, Name};
 
 use crate::Client;
+use crate::names::Listed;
 
 const PAGE_ENTRIES: usize = 1024;
 /// A cached page is fetched again if more than this many of its inodes, and more than an eighth,
@@ -22,7 +23,7 @@ pub struct DirEntry<'a> {
 
 struct Page {
     after: Cookie,
-    entries: Vec<(Cookie, Name, Ino, Kind)>,
+    entries: Vec<Listed<Name>>,
     complete: bool,
 }
 

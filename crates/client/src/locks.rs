@@ -25,9 +25,11 @@ struct Mine {
     via: Vec<FileId>,
 }
 
+type Owners = FxHashMap<(Family, Owner), Mine>;
+
 #[derive(Default)]
 pub(crate) struct Mirror {
-    files: Mutex<FxHashMap<Ino, FxHashMap<(Family, Owner), Mine>>>,
+    files: Mutex<FxHashMap<Ino, Owners>>,
     next_wait: AtomicU64,
 }
 
@@ -108,6 +110,9 @@ impl Client {
         lock: Lock,
         interrupt: Option<impl Future<Output = ()>>,
     ) -> FsResult<()> {
+        // The kernel's owner for a flock is an address, which it reuses before we hear of the close.
+        let owner = if lock.family == Family::Flock { Owner(file.id.0) } else { lock.owner };
+        let lock = Lock { owner, ..lock };
         if lock.mode.is_none() {
             return self.unlock(file, lock).await;
         }
@@ -165,7 +170,10 @@ impl Client {
 
     /// Frees the locks that belong to the open file itself: flocks and OFD locks.
     pub(crate) async fn file_closed(&self, file: &File) -> FsResult<()> {
-        for who in self.locks.owners(file.ino(), |_, _, mine| mine.via == [file.id]) {
+        if let Some(owners) = self.locks.files.lock().get_mut(&file.ino()) {
+            owners.values_mut().for_each(|mine| mine.via.retain(|id| *id != file.id));
+        }
+        for who in self.locks.owners(file.ino(), |_, _, mine| mine.via.is_empty()) {
             self.unlock(file, unlock_all(file.ino(), who)).await?;
         }
         Ok(())

@@ -11,6 +11,8 @@ const NAME_OVERHEAD_BYTES: u64 = 112;
 /// What a name stands for, or `None` if it is known to be absent.
 pub(crate) type Meaning = Option<(Ino, Kind)>;
 
+pub(crate) type Listed<N> = (Cookie, N, Ino, Kind);
+
 #[derive(Default)]
 pub(crate) struct Names {
     known: BTreeMap<Cookie, (Name, Meaning)>,
@@ -61,7 +63,7 @@ impl Names {
     pub(crate) fn list(
         &self,
         after: Cookie,
-    ) -> Option<(impl Iterator<Item = (Cookie, &Name, Ino, Kind)>, bool)> {
+    ) -> Option<(impl Iterator<Item = Listed<&Name>>, bool)> {
         let range = (after < self.listed)
             .then_some((Bound::Excluded(after), Bound::Included(self.listed)))?;
         let present = self.known.range(range).filter_map(|(cookie, (name, meaning))| {

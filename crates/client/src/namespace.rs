@@ -123,6 +123,11 @@ impl Client {
                         state.changed_at = state.changed_at.max(entry.stamp);
                     }
                 });
+                // The cache above may have had other inodes in mind than the names stood for, or
+                // be about to take in attributes that it was given before the change.
+                if !places.is_empty() && (n > 0 || made.is_none()) {
+                    self.attr_changed(entry.attr.ino);
+                }
             }
             entries
         });
@@ -150,19 +155,10 @@ impl Client {
     }
 
     pub async fn remove(&self, remove: Remove) -> FsResult<()> {
-        self.unname(Op::Remove(remove)).await
+        self.change(Op::Remove(remove), &[]).await.map(drop)
     }
 
     pub async fn rename(&self, rename: Rename) -> FsResult<()> {
-        self.unname(Op::Rename(rename)).await
-    }
-
-    /// The cache above may have had other inodes in mind than those that the names stood for.
-    async fn unname(&self, op: Op) -> FsResult<()> {
-        let dirs: Vec<_> = places(&op).iter().map(|place| place.dir).collect();
-        let entries = self.change(op, &[]).await?;
-        let children = entries.iter().map(|entry| entry.attr.ino).filter(|ino| !dirs.contains(ino));
-        children.for_each(|ino| self.attr_changed(ino));
-        Ok(())
+        self.change(Op::Rename(rename), &[]).await.map(drop)
     }
 }

@@ -102,6 +102,7 @@ pub(crate) struct State {
     pub changing: Vec<Cookie>,
 
     pub data: Option<Box<FileData>>,
+    pub revoked: Option<Box<crate::pages::Revoked>>,
     pub written: Option<Written>,
     pub timed_flush: bool,
     pub lost_writes: bool,

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
@@ -112,13 +113,15 @@ impl Client {
         Ok(self.servers.call(object.target, call, &[]).await?.0)
     }
 
-    /// Consecutive pieces that cover `range`, with zeros for the holes.
+    /// Consecutive pieces that cover `range`, with zeros for the holes, and where the bytes
+    /// that the objects had end.
     pub(crate) async fn read_objects(
         &self,
         pass: Pass,
         file: &Striped,
         range: Range<u64>,
-    ) -> FsResult<Vec<(u64, Bytes)>> {
+    ) -> FsResult<(Vec<(u64, Bytes)>, u64)> {
+        let found_end = &AtomicU64::new(0);
         let read = |parcel: Parcel| async move {
             // One range of a file is one range of each object.
             let extent =
@@ -131,14 +134,17 @@ impl Client {
             for piece in &parcel.pieces {
                 let found = bytes.split_to(bytes.len().min(length(piece) as usize));
                 let end = piece.file.start + found.len() as u64;
-                pieces.extend((!found.is_empty()).then_some((piece.file.start, found)));
+                if !found.is_empty() {
+                    found_end.fetch_max(end, Relaxed);
+                    pieces.push((piece.file.start, found));
+                }
                 pieces.extend(zeros(end..piece.file.end));
             }
             if bytes.is_empty() { Ok(pieces) } else { Err(FsError::BadMessage) }
         };
         let mut pieces = all(parcels(&file.layout, [range]).into_iter().map(read)).await?.concat();
         pieces.sort_unstable_by_key(|(offset, _)| *offset);
-        Ok(pieces)
+        Ok((pieces, found_end.load(Relaxed)))
     }
 
     pub(crate) async fn write_parcel(

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use plait_proto::mds::{GetAttr, ReadInline};
-use plait_proto::{FsError, FsResult, INLINE_BYTES, Lease};
+use plait_proto::{FsError, FsResult, INLINE_BYTES, Lease, Stamp};
 
 use crate::data_cache::{overlap, zeros};
 use crate::hold::Want;
@@ -25,12 +25,17 @@ fn from_inline(data: &Bytes, range: Range<u64>) -> Pieces {
     (!part.is_empty()).then_some((range.start, part)).into_iter().chain(rest).collect()
 }
 
+/// What there is of `wanted` in a file of `size` bytes.
+fn within(wanted: &Range<u64>, size: u64) -> Range<u64> {
+    wanted.start.min(size)..wanted.end.min(size)
+}
+
 enum Next {
     Done(Vec<Bytes>),
     Wait,
     /// Fetch the second range, with the first kept from eviction.
     Fetch(Range<u64>, Range<u64>),
-    Bypass(Range<u64>),
+    Bypass,
 }
 
 impl Client {
@@ -46,7 +51,7 @@ impl Client {
         hold: &Hold,
         offset: u64,
         length: u32,
-        uncached: bool,
+        mut uncached: bool,
     ) -> FsResult<Vec<Bytes>> {
         let wanted = offset..offset.saturating_add(length.into());
         if hold.lease == Lease::Direct {
@@ -60,13 +65,13 @@ impl Client {
             let (next, range) = {
                 let mut state = node.state.lock();
                 let size = state.size();
-                let range = wanted.start.min(size)..wanted.end.min(size);
+                let range = within(&wanted, size);
                 let inline = state.attr.as_ref().and_then(|attr| attr.objects()).is_none();
                 let data = state.file_data();
                 let next = if range.is_empty() {
                     Next::Done(Vec::new())
                 } else if uncached && !data.is_unlanded(&range) {
-                    Next::Bypass(range.clone())
+                    Next::Bypass
                 } else if let Some(parts) = data.extents.get(range.clone()) {
                     Next::Done(parts)
                 } else {
@@ -79,7 +84,7 @@ impl Client {
                         if inline && missing.start < INLINE_BYTES {
                             missing = 0..missing.end.max(size.min(INLINE_BYTES));
                         }
-                        let guarded = range.start.min(missing.start)..range.end.max(missing.end);
+                        let guarded = range.start.min(missing.start)..wanted.end.max(missing.end);
                         data.fetching.push(guarded.clone());
                         Next::Fetch(guarded, missing)
                     }
@@ -92,30 +97,43 @@ impl Client {
             match next {
                 Next::Done(parts) => return Ok(parts),
                 Next::Wait => changed.await,
-                Next::Bypass(range) => return self.load(hold, range).await.map(joined),
+                Next::Bypass => {
+                    let pieces = self.load(hold, range.clone()).await?;
+                    let mut state = node.state.lock();
+                    if within(&wanted, state.size()) == range
+                        && !state.file_data().is_unlanded(&range)
+                    {
+                        return Ok(joined(pieces));
+                    }
+                    // A write came between, and only the cache can put the two in order.
+                    uncached = false;
+                }
                 Next::Fetch(guarded, missing) => {
-                    return self.fetch(hold, guarded, missing, range).await;
+                    if let Some(parts) = self.fetch(hold, guarded, missing, &wanted).await? {
+                        return Ok(parts);
+                    }
                 }
             }
         }
     }
 
-    /// Loads `missing` into the cache, lifts the guard, and returns `wanted` as it is then.
+    /// Loads `missing` into the cache, lifts the guard, and returns `wanted` as it is then, unless
+    /// the file has grown by bytes that are not here.
     async fn fetch(
         &self,
         hold: &Hold,
         guarded: Range<u64>,
         missing: Range<u64>,
-        wanted: Range<u64>,
-    ) -> FsResult<Vec<Bytes>> {
+        wanted: &Range<u64>,
+    ) -> FsResult<Option<Vec<Bytes>>> {
         let node = &hold.node;
         let loaded = self.load(hold, missing).await;
         let result = {
             let mut state = node.state.lock();
-            let result = loaded.and_then(|pieces| {
+            let result = loaded.map(|pieces| {
                 self.data.keep(node.ino, &mut state, pieces);
-                // Only the loss of a write takes bytes from a guarded range.
-                state.file_data().extents.get(wanted).ok_or(FsError::Disk)
+                let range = within(wanted, state.size());
+                state.file_data().extents.get(range)
             });
             let fetching = &mut state.file_data().fetching;
             fetching.iter().position(|other| *other == guarded).map(|at| fetching.swap_remove(at));
@@ -142,7 +160,7 @@ impl Client {
             };
             let mut pieces = match striped {
                 _ if stored.is_empty() => Vec::new(),
-                Some(file) => self.read_objects(self.pass(hold), &file, stored.clone()).await?,
+                Some(file) => self.read_objects(self.pass(hold), &file, stored.clone()).await?.0,
                 None => match self.read_inline(hold).await? {
                     Some((_, data)) => from_inline(&data, stored.clone()),
                     None => continue,
@@ -161,13 +179,14 @@ impl Client {
         Ok(attr.objects().is_none().then_some((attr.size, answer.payload)))
     }
 
-    /// The size now, of a file under Direct.
-    pub(crate) async fn shared_size(&self, hold: &Hold) -> FsResult<u64> {
-        let size = self.ask(&GetAttr(hold.node.ino)).await?.reply.attr.size;
+    /// The size now of a file under Direct, and a version that changes when it is extended by
+    /// anything but a write to its objects.
+    pub(crate) async fn shared_size(&self, hold: &Hold) -> FsResult<(u64, Option<Stamp>)> {
+        let attr = self.ask(&GetAttr(hold.node.ino)).await?.reply.attr;
         let mut state = hold.node.state.lock();
         let reach = &mut state.file_data().reach;
-        *reach = size.max(*reach);
-        Ok(*reach)
+        *reach = attr.size.max(*reach);
+        Ok((*reach, attr.file().map(|file| file.data_version)))
     }
 
     /// Where a file under Direct has its objects, and a size that it is known to have reached.
@@ -177,17 +196,34 @@ impl Client {
     }
 
     async fn read_shared(&self, hold: &Hold, wanted: Range<u64>) -> FsResult<Vec<Bytes>> {
-        let within = |size: u64| wanted.start.min(size)..wanted.end.min(size);
-        loop {
+        let (file, known) = loop {
             if let (Some(file), known) = self.shared_state(hold) {
-                // The size first: read before it, a hole could be bytes that were on their way.
-                let size = if wanted.end > known { self.shared_size(hold).await? } else { known };
-                return self.read_objects(self.pass(hold), &file, within(size)).await.map(joined);
+                break (file, known);
             }
             if let Some((size, data)) = self.read_inline(hold).await? {
-                return Ok(joined(from_inline(&data, within(size))));
+                return Ok(joined(from_inline(&data, within(&wanted, size))));
             }
+        };
+        // The size first: read before it, a hole could be bytes that were on their way.
+        let (mut size, mut version) =
+            if wanted.end > known { self.shared_size(hold).await? } else { (known, None) };
+        while (wanted.start + 1..wanted.end).contains(&size) {
+            // The bytes and the end of the file must be of one moment. The last object gives both
+            // at once, if the file has not grown in any other way meanwhile.
+            let unit_end =
+                file.layout.pieces(size..wanted.end).next().map_or(size, |piece| piece.file.end);
+            let (pieces, found_end) =
+                self.read_objects(self.pass(hold), &file, wanted.start..unit_end).await?;
+            let (later, later_version) = self.shared_size(hold).await?;
+            if later == size || (later < unit_end && later_version == version) {
+                let end = found_end.clamp(size, later);
+                let kept =
+                    |(at, bytes): (u64, Bytes)| bytes.slice(..bytes.len().min((end - at) as usize));
+                return Ok(pieces.into_iter().filter(|(at, _)| *at < end).map(kept).collect());
+            }
+            (size, version) = (later, later_version);
         }
+        Ok(joined(self.read_objects(self.pass(hold), &file, within(&wanted, size)).await?.0))
     }
 
     fn read_ahead(&self, file: &File, read: Range<u64>, missed: bool) {
@@ -217,7 +253,7 @@ impl Client {
                     missing
                 };
                 // If it fails, so will the read that needs it.
-                drop(client.fetch(&hold, missing.clone(), missing, 0..0).await);
+                drop(client.fetch(&hold, missing.clone(), missing, &(0..0)).await);
             });
         }
     }

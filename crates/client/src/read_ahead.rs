@@ -55,7 +55,8 @@ impl ReadAhead {
         let nearby = read.start.abs_diff(last.end) <= 4 * length && read.end <= self.fetched_to;
         let dense = repeats && (1..=DENSE_STRIDE_BYTES).contains(&stride);
         let sequential = read.start == last.end || nearby || dense;
-        if !sequential && !(repeats && stride.unsigned_abs() >= length) {
+        let strided = repeats && stride.unsigned_abs() >= length;
+        if !sequential && !strided {
             self.set_window(0);
             self.missed();
             return Vec::new();

@@ -30,7 +30,7 @@ impl Client {
             self.hold_unprivileged(file, Want::WRITE.blocking_above(), drop_setid).await?;
         if hold.lease == Lease::Direct {
             // Every rank of an MPI job does this, and none should cost the others their leases.
-            if size >= self.shared_size(&hold).await? {
+            if size >= self.shared_size(&hold).await?.0 {
                 return self.extend(&hold, size).await;
             }
             drop(hold);
@@ -152,7 +152,7 @@ impl Client {
         let hold = self.hold_to_read(file, false).await?;
         let _io = hold.node.io.read().await;
         let size = match hold.lease {
-            Lease::Direct => self.shared_size(&hold).await?,
+            Lease::Direct => self.shared_size(&hold).await?.0,
             _ => hold.node.state.lock().size(),
         };
         if offset >= size {

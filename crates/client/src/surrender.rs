@@ -14,13 +14,14 @@ const GRANT_PATIENCE: Duration = Duration::from_millis(100);
 
 impl Client {
     pub(crate) fn recalled(&self, node: Arc<Node>, grant: Stamp) {
-        let client = self.clone();
+        let (client, era) = (self.clone(), self.session.era());
         self.start(async move {
             let arrived = node.wait_until(|state| grant <= state.grant || !state.acquiring);
             drop(tokio::time::timeout(GRANT_PATIENCE, arrived).await);
             {
                 let mut state = node.state.lock();
-                if grant < state.grant {
+                // A restarted MDS knows only the grants that we reclaimed.
+                if grant < state.grant || (grant > state.grant && era != client.session.era()) {
                     return;
                 }
                 state.grant = grant;
@@ -62,13 +63,13 @@ impl Client {
 
     async fn leave(&self, node: &Arc<Node>) {
         loop {
-            self.revoke_above(node).await;
+            let was_mapped = self.revoke_above(node).await;
             self.flush_all(node).await;
             let lost_writes = {
                 // Nothing that the timer began may outlive the lease.
                 let _turn = node.committing.lock().await;
                 let mut state = node.state.lock();
-                self.forget(node, &mut state);
+                self.forget(node, &mut state, was_mapped);
                 let holding = state.report(node.ino);
                 // Queued under the lock, so that reports on one inode keep their order.
                 self.returns.send(holding, std::mem::take(&mut state.recalled));
@@ -86,10 +87,11 @@ impl Client {
         node.changed.notify_waiters();
     }
 
-    /// Returns with no hold left, and nothing cached above.
-    async fn revoke_above(&self, node: &Node) {
+    /// Returns with no hold left, and nothing cached above. Says whether any data was.
+    async fn revoke_above(&self, node: &Node) -> bool {
         node.wait_until(|state| state.holds == 0).await;
-        let Some(above) = self.above.get() else { return };
+        let Some(above) = self.above.get() else { return false };
+        let had_data = above.has_data(node.ino);
         loop {
             node.state.lock().phase = Phase::Revoking;
             node.changed.notify_waiters();
@@ -97,12 +99,12 @@ impl Client {
             node.state.lock().phase = Phase::Leaving;
             node.wait_until(|state| state.holds == 0).await;
             if !above.has_data(node.ino) {
-                return;
+                return had_data;
             }
         }
     }
 
-    fn forget(&self, node: &Node, state: &mut State) {
+    fn forget(&self, node: &Arc<Node>, state: &mut State, was_mapped: bool) {
         if state.written.take().is_some() {
             self.data.unflushed.lock().remove(&node.ino);
             if !std::mem::replace(&mut state.lost_writes, true) {
@@ -111,6 +113,9 @@ impl Client {
         }
         if let Some(data) = state.data.take() {
             self.data.discard(&data);
+            if was_mapped && state.writers > 0 {
+                self.keep_revoked(node, state, data.extents);
+            }
         }
         state.names = Names::default();
         state.floor = state.floor.max(state.grant);

@@ -31,8 +31,6 @@ pub enum Writer {
     Append,
     /// It passes through the cache above, and stays there.
     ThroughCache,
-    /// The cache above is writing a dirty page back, perhaps because we are revoking it.
-    Page,
 }
 
 fn span(offset: u64, data: &Bytes) -> FsResult<Range<u64>> {
@@ -53,10 +51,6 @@ impl Client {
             Writer::Plain => Want::WRITE,
             Writer::Append => Want::EXCLUSIVE,
             Writer::ThroughCache => Want::EXCLUSIVE.blocking_above(),
-            Writer::Page => {
-                let want = Want { patience: Some(Duration::ZERO), ..Want::EXCLUSIVE };
-                return self.hold(&file.node, want).await;
-            }
         };
         self.hold_unprivileged(file, want, drop_setid).await
     }
@@ -111,8 +105,11 @@ impl Client {
     /// Reserves room for dirty bytes, or says that there is none to be had.
     async fn reserve(&self, bytes: u64) -> bool {
         let cache = &self.data;
+        if bytes > cache.dirty_limit {
+            return false;
+        }
         let deadline = tokio::time::Instant::now() + ROOM_PATIENCE;
-        while bytes <= cache.dirty_limit {
+        loop {
             let landed = cache.landed.notified();
             // Tiny writes fill the cache with their bookkeeping long before they fill the limit.
             let crammed = cache.bytes() > cache.limit + cache.dirty_limit / 8;
@@ -127,10 +124,9 @@ impl Client {
                 cache.pressure.notify_one();
             }
             if tokio::time::timeout_at(deadline, landed).await.is_err() {
-                break;
+                return false;
             }
         }
-        false
     }
 
     async fn write_behind(

@@ -5,7 +5,6 @@ use std::io::IoSlice;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
@@ -14,7 +13,7 @@ use fuser::{
     INodeNo, InitFlags, IoctlFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags,
     ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyIoctl,
     ReplyLock, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId,
-    TimeOrNow, Version, WriteFlags,
+    TimeOrNow, WriteFlags,
 };
 use plait_client::{Dir, DirEntry};
 use plait_proto::change::{Make, New, Remove, Rename, RenameMode, SetAttr, SetXattr};
@@ -29,7 +28,7 @@ use crate::convert::{
     BLOCK_BYTES, file_type, lock_kind, lock_mode, node_kind, permissions, set_time,
 };
 use crate::handles::Target;
-use crate::io::{Opened, Opening, WriteRequest};
+use crate::io::{Opened, Opening, Read, WriteRequest};
 use crate::kernel::AttrReply;
 use crate::serve::Reply;
 
@@ -91,7 +90,8 @@ impl Dispatcher {
     }
 
     fn make(&self, req: &Request, make: FsResult<Make>, reply: ReplyEntry) {
-        self.0.serve(req, reply, async |fs| fs.client.make(make?).await, made);
+        let caller = Caller::of(req);
+        self.0.serve(req, reply, async move |fs| fs.make(caller, make?).await, made);
     }
 
     fn make_and_open(&self, req: &Request, make: FsResult<Make>, how: Opening, reply: ReplyCreate) {
@@ -184,7 +184,7 @@ impl Filesystem for Dispatcher {
         self.0
             .kernel_flags_setid
             .get_or_init(|| granted.contains(InitFlags::FUSE_HANDLE_KILLPRIV_V2));
-        self.0.kernel.orders_lookups.store(config.kernel_abi() >= Version(7, 42), Relaxed);
+        self.0.kernel.abi.get_or_init(|| config.kernel_abi());
         tracing::info!(abi = ?config.kernel_abi(), lacking = ?(CAPABILITIES - granted), "mounted");
         Ok(())
     }
@@ -199,7 +199,7 @@ impl Filesystem for Dispatcher {
         self.0.serve(
             req,
             reply,
-            async |fs| fs.client.lookup(place?).await,
+            async |fs| fs.lookup(place?).await,
             |fs, reply, found| {
                 let lifetime = fs.kernel.attr_lifetime(&found, AttrReply::Lookup);
                 reply.entry_with_ttls(
@@ -213,7 +213,9 @@ impl Filesystem for Dispatcher {
     }
 
     fn forget(&self, _: &Request, ino: INodeNo, _: u64) {
-        self.0.kernel.forgotten(self.0.numbering.ino(ino));
+        let ino = self.0.numbering.ino(ino);
+        self.0.kernel.forgotten(ino);
+        self.0.moves.forgotten(ino);
     }
 
     fn getattr(&self, req: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
@@ -425,7 +427,9 @@ impl Filesystem for Dispatcher {
         let (from, to) = (numbering.place(parent, name), numbering.place(new_parent, new_name));
         let work = async move |fs: Arc<Fs>| {
             let rename = Rename { from: from?, to: to?, mode, user: None };
-            Fs::as_user(caller, |user| fs.client.rename(Rename { user, ..rename.clone() })).await
+            Fs::as_user(caller, |user| fs.client.rename(Rename { user, ..rename.clone() })).await?;
+            fs.moves.renamed(&rename);
+            Ok(())
         };
         self.0.serve(req, reply, work, done);
     }
@@ -465,12 +469,15 @@ impl Filesystem for Dispatcher {
         let work = async move |fs: Arc<Fs>| {
             fs.read(&*fs.handles.get(fh)?, (offset, size), flags.0, owner.is_none()).await
         };
-        self.0.serve(req, reply, work, |_, reply, (parts, _hold)| match &parts[..] {
-            [part] => reply.data(part),
-            many if many.len() > MAX_REPLY_PARTS => reply.data(&many.concat()),
-            few => {
-                reply.data_vectored(&few.iter().map(|part| IoSlice::new(part)).collect::<Vec<_>>())
+        self.0.serve(req, reply, work, |fs, reply, Read { parts, hold, stale }| {
+            match &parts[..] {
+                [part] => reply.data(part),
+                many if many.len() > MAX_REPLY_PARTS => reply.data(&many.concat()),
+                few => reply
+                    .data_vectored(&few.iter().map(|part| IoSlice::new(part)).collect::<Vec<_>>()),
             }
+            drop(hold);
+            fs.drop_stale(stale);
         });
     }
 
@@ -487,8 +494,13 @@ impl Filesystem for Dispatcher {
         reply: ReplyWrite,
     ) {
         let caller = Caller::of(req);
-        let request =
-            WriteRequest { offset, data: Bytes::copy_from_slice(data), kind, flags: flags.0 };
+        let request = WriteRequest {
+            id: req.request_id(),
+            offset,
+            data: Bytes::copy_from_slice(data),
+            kind,
+            flags: flags.0,
+        };
         let work = async move |fs: Arc<Fs>| fs.write(caller, &*fs.handles.get(fh)?, request).await;
         self.0.serve(req, reply, work, |fs, reply, written| {
             reply.written(written.length);

@@ -10,6 +10,8 @@ use plait_client::{Dir, File};
 use plait_proto::{FsError, FsResult};
 use rustc_hash::FxHashMap;
 
+use crate::appends::Appends;
+
 pub(crate) enum Target {
     File(File),
     Dir(Dir),
@@ -19,6 +21,7 @@ pub(crate) struct Open {
     pub target: Target,
     /// Its reads and writes go through the kernel's page cache.
     pub cached: bool,
+    pub appends: Appends,
     /// The answer to the last control request, which may take several ioctls to fetch.
     pub answer: Mutex<Vec<u8>>,
 }
@@ -42,9 +45,15 @@ pub(crate) struct Handles {
 impl Handles {
     pub(crate) fn insert(&self, target: Target, cached: bool) -> FileHandle {
         let number = self.next.fetch_add(1, Relaxed);
-        self.open
-            .write()
-            .insert(number, Arc::new(Open { target, cached, answer: Mutex::default() }));
+        self.open.write().insert(
+            number,
+            Arc::new(Open {
+                target,
+                cached,
+                appends: Appends::default(),
+                answer: Mutex::default(),
+            }),
+        );
         FileHandle(number)
     }
 

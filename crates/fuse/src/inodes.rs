@@ -1,7 +1,10 @@
 //! The requests on names and attributes that take more than one client call.
 
+use std::sync::Arc;
+
+use plait_client::Described;
 use plait_proto::acl::{self, ACCESS_XATTR, DEFAULT_XATTR};
-use plait_proto::change::{Make, Place, SetAttr, SetXattr};
+use plait_proto::change::{Make, New, Place, SetAttr, SetXattr};
 use plait_proto::cluster::Space;
 use plait_proto::{Attr, FsError, FsResult, Ino, Kind, SETGID};
 
@@ -21,6 +24,36 @@ fn check_xattr_name(name: &[u8]) -> FsResult<()> {
 }
 
 impl Fs {
+    pub(crate) async fn lookup(self: &Arc<Self>, place: Place) -> FsResult<Described> {
+        let found = self.client.lookup(place.clone()).await?;
+        if found.attr.dir().is_some() {
+            self.showing_directory(found.attr.ino, &place).await;
+        }
+        Ok(found)
+    }
+
+    /// Before Linux 6.0 the kernel lets a user ask for a setgid file of a group that they would
+    /// only inherit from the directory.
+    async fn check_setgid(&self, caller: Caller, make: &mut Make) -> FsResult<()> {
+        if make.mode & SETGID != 0 && make.mode & 0o010 != 0 && make.what != New::Directory {
+            let dir = self.client.identity(make.dir).await?;
+            if dir.mode & SETGID != 0 && !caller.may_keep_setgid(&dir) {
+                make.mode &= !SETGID;
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn make(self: &Arc<Self>, caller: Caller, mut make: Make) -> FsResult<Attr> {
+        self.check_setgid(caller, &mut make).await?;
+        let place = make.name.clone().map(|name| Place { dir: make.dir, name });
+        let attr = self.client.make(make).await?;
+        if let Some(place) = place.filter(|_| attr.dir().is_some()) {
+            self.showing_directory(attr.ino, &place).await;
+        }
+        Ok(attr)
+    }
+
     /// Runs a removal or a rename as the caller, whom a sticky directory may or may not bind.
     pub(crate) async fn as_user<F: Future<Output = FsResult<()>>>(
         caller: Caller,
@@ -35,9 +68,10 @@ impl Fs {
     pub(crate) async fn create(
         &self,
         caller: Caller,
-        make: Make,
+        mut make: Make,
         how: Opening,
     ) -> FsResult<(Attr, Opened)> {
+        self.check_setgid(caller, &mut make).await?;
         loop {
             let error = match self.client.make(make.clone()).await {
                 Ok(attr) => {

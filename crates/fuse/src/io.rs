@@ -1,12 +1,14 @@
 //! The requests on file data, and what each means for the kernel's pages.
 
 use std::ops::Range;
+use std::pin::pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use fuser::{FallocateFlags, FileHandle, FopenFlags, WriteFlags};
+use fuser::{FallocateFlags, FileHandle, FopenFlags, RequestId, WriteFlags};
+use futures_util::FutureExt;
 use plait_client::{Above, Allocation, Client, File, Hold, Position, Writer};
-use plait_proto::{FsError, FsResult, Ino, MAX_PAYLOAD_BYTES, Use};
+use plait_proto::{FsError, FsResult, Ino, MAX_FILE_BYTES, MAX_PAYLOAD_BYTES, Use};
 
 use crate::Fs;
 use crate::caller::Caller;
@@ -16,6 +18,8 @@ use crate::handles::{Open, Target};
 const OPEN_FOR_EXEC: i32 = 0x20;
 /// One `copy_file_range` does no more than this, so that it can be interrupted.
 const MAX_COPY_BYTES: u64 = 64 << 20;
+
+const WHOLE_FILE: Range<u64> = 0..MAX_FILE_BYTES;
 
 /// How a file is being opened.
 #[derive(Clone, Copy)]
@@ -80,18 +84,27 @@ impl Drop for Opened {
     }
 }
 
+/// Pages that a request may have had locked, and that must go once it has been answered.
+type Stale = Option<(Ino, Range<u64>)>;
+
+pub(crate) struct Read {
+    pub parts: Vec<Bytes>,
+    /// A READ that fills pages must be answered before this is dropped.
+    pub hold: Hold,
+    pub stale: Stale,
+}
+
 pub(crate) struct WriteRequest {
+    pub id: RequestId,
     pub offset: u64,
     pub data: Bytes,
     pub kind: WriteFlags,
     pub flags: i32,
 }
 
-/// What is left to do once a write has been answered.
 pub(crate) struct Written {
     pub length: u32,
-    /// Pages that the write may have had locked, and that are stale.
-    pub stale: Option<(Ino, Range<u64>)>,
+    pub stale: Stale,
 }
 
 impl Fs {
@@ -112,7 +125,10 @@ impl Fs {
         }
         let opened = Opened { client: self.client.clone(), file: Some(file), cached };
         if how.has(libc::O_TRUNC) {
+            // Older kernels keep the pages, dirty ones too, of a file that its open has emptied.
+            self.kernel.bypassing(ino, WHOLE_FILE).await;
             Box::pin(self.truncate(ino, opened.file.as_ref(), 0, how.drop_setid)).await?;
+            self.kernel.bypassing(ino, WHOLE_FILE).await;
         }
         Ok(opened)
     }
@@ -134,27 +150,39 @@ impl Fs {
         result.and(flushed)
     }
 
-    /// A READ that `fills_pages` must be answered before the hold is dropped.
     pub(crate) async fn read(
         &self,
         open: &Open,
         (offset, length): (u64, u32),
         flags: i32,
         fills_pages: bool,
-    ) -> FsResult<(Vec<Bytes>, Hold)> {
+    ) -> FsResult<Read> {
         let file = open.file()?;
         let range = offset..offset + u64::from(length);
         let parked = fills_pages.then(|| self.kernel.park(file.ino(), range.clone()));
-        let hold = self.client.hold_to_read(file, fills_pages).await?;
+        let mut holding = pin!(self.client.hold_to_read(file, fills_pages));
+        let (hold, waited) = match holding.as_mut().now_or_never() {
+            Some(hold) => (hold?, false),
+            None => (holding.await?, true),
+        };
+        let mut stale = None;
         if fills_pages {
-            self.kernel.filling(file.ino(), range, &hold);
+            self.kernel.filling(file.ino(), range.clone(), &hold);
+            // The kernel learns of a shrink from a short read, but not from one that a recall has
+            // overtaken. Those pages would show zeros under the old size until they are read again.
+            stale = (waited && hold.size() < range.end)
+                .then(|| (file.ino(), offset.max(hold.size())..range.end));
         }
         drop(parked);
         if flags & libc::O_NOATIME == 0 {
             self.client.touch(file);
         }
         let uncached = flags & libc::O_DIRECT != 0 && !fills_pages;
-        Ok((self.client.read(file, &hold, offset, length, uncached).await?, hold))
+        Ok(Read {
+            parts: self.client.read(file, &hold, offset, length, uncached).await?,
+            hold,
+            stale,
+        })
     }
 
     pub(crate) async fn write(
@@ -163,12 +191,11 @@ impl Fs {
         open: &Open,
         request: WriteRequest,
     ) -> FsResult<Written> {
-        let WriteRequest { offset, data, kind, flags } = request;
+        let WriteRequest { id, offset, data, kind, flags } = request;
         let (file, length) = (open.file()?, data.len() as u32);
         let (ino, span) = (file.ino(), |start: u64| start..start + u64::from(length));
         if kind.contains(WriteFlags::FUSE_WRITE_CACHE) {
-            let hold = self.client.hold_to_write(file, Writer::Page, false).await?;
-            self.client.write(file, &hold, Position::At(offset), data, false).await?;
+            self.client.write_back(file, offset, data).await?;
             self.kernel.attr_changed(ino);
             return Ok(Written { length, stale: None });
         }
@@ -185,12 +212,25 @@ impl Fs {
         }
         let drop_setid =
             self.drops_setid(caller, kind.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID));
-        let hold = self.client.hold_to_write(file, writer, drop_setid).await?;
+        let mut patient = true;
+        let (turn, hold) = loop {
+            let turn = if append { Some(open.appends.turn(offset, id).await?) } else { None };
+            let hold = self.client.hold_to_write(file, writer, drop_setid).await?;
+            let early = turn.as_ref().is_some_and(|turn| !turn.follows && offset > hold.size());
+            if !(early && std::mem::take(&mut patient)) {
+                break (turn, hold);
+            }
+            drop((turn, hold));
+            Box::pin(open.appends.predecessor(offset)).await;
+        };
         let suspect = through_cache && self.kernel.writing_through(ino, span(offset), &hold);
         // The kernel's idea of the end is stale if another node has appended.
         let position = if append { Position::End } else { Position::At(offset) };
         let at = self.client.write(file, &hold, position, data, uncached).await?;
         drop(hold);
+        if let Some(turn) = turn {
+            open.appends.placed(&turn, span(offset), id);
+        }
         if !through_cache {
             self.kernel.bypassing(ino, span(at)).await;
             if flags & libc::O_DSYNC != 0 {
@@ -202,7 +242,7 @@ impl Fs {
         Ok(Written { length, stale })
     }
 
-    pub(crate) fn drop_stale(&self, stale: Option<(Ino, Range<u64>)>) {
+    pub(crate) fn drop_stale(&self, stale: Stale) {
         if let Some((ino, range)) = stale {
             let kernel = Arc::clone(&self.kernel);
             self.client.start(async move { kernel.bypassing(ino, range).await });
@@ -246,7 +286,7 @@ impl Fs {
                 let wanted = (length - copied).min(MAX_PAYLOAD_BYTES as u64) as u32;
                 // Never two holds at once: each could be what the other's recall waits for.
                 let data = Bytes::from(
-                    self.read(from, (from_offset + copied, wanted), 0, false).await?.0.concat(),
+                    self.read(from, (from_offset + copied, wanted), 0, false).await?.parts.concat(),
                 );
                 let (at, bytes) = (to_offset + copied, data.len() as u64);
                 if bytes > 0 {

@@ -7,12 +7,10 @@
 
 use std::ops::Range;
 use std::pin::Pin;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use fuser::Notifier;
+use fuser::{Notifier, Version};
 use parking_lot::{Mutex, MutexGuard};
 use plait_client::{Above, Described, Hold};
 use plait_proto::Ino;
@@ -23,6 +21,9 @@ use tokio::sync::Notify;
 
 use crate::convert::Numbering;
 
+/// From these versions on, the kernel discards such a reply if an invalidation has overtaken it.
+const ORDERS_GETATTR: Version = Version(7, 32);
+const ORDERS_LOOKUP: Version = Version(7, 42);
 const SHARDS: usize = 64;
 /// More ranges than this are remembered as one that covers them all.
 const MAX_RANGES: usize = 32;
@@ -56,8 +57,7 @@ pub(crate) struct Kernel {
     shards: [Mutex<FxHashMap<Ino, Cached>>; SHARDS],
     /// Rung when a READ starts to wait.
     parking: Notify,
-    /// The kernel discards a LOOKUP reply that an invalidation and an eviction have overtaken.
-    pub orders_lookups: AtomicBool,
+    pub abi: OnceLock<Version>,
 }
 
 fn page_bytes() -> u64 {
@@ -95,7 +95,7 @@ impl Kernel {
             notifier: OnceLock::new(),
             shards: std::array::from_fn(|_| Mutex::default()),
             parking: Notify::new(),
-            orders_lookups: AtomicBool::new(false),
+            abi: OnceLock::new(),
         }
     }
 
@@ -122,8 +122,10 @@ impl Kernel {
         let cached = shard.entry(ino).or_default();
         let steady = cached.last_size.replace(size) == Some(size);
         cached.resident |= reply == AttrReply::Getattr;
-        let safe =
-            reply == AttrReply::Getattr || (cached.resident && self.orders_lookups.load(Relaxed));
+        let safe = match reply {
+            AttrReply::Getattr => self.abi.get() >= Some(&ORDERS_GETATTR),
+            AttrReply::Lookup => cached.resident && self.abi.get() >= Some(&ORDERS_LOOKUP),
+        };
         cached.attrs |= steady && safe;
         if steady && safe { lifetime } else { Duration::ZERO }
     }
@@ -140,10 +142,11 @@ impl Kernel {
     }
 
     /// Notes pages that are about to be filled. The hold keeps them from being missed by a recall.
-    pub(crate) fn filling(&self, ino: Ino, range: Range<u64>, _: &Hold) {
+    pub(crate) fn filling(&self, ino: Ino, range: Range<u64>, hold: &Hold) {
         if range.is_empty() {
             return;
         }
+        hold.filling_above(pages_touched(range.clone()));
         let mut shard = self.shard(ino);
         let Cached { pages, fills, .. } = shard.entry(ino).or_default();
         pages.insert(pages_touched(range));
@@ -174,6 +177,15 @@ impl Kernel {
             self.notifier.get().map(|n| n.inval_inode(self.numbering.node(ino), offset, length));
         if let Some(Err(error)) = result {
             tracing::debug!(%ino, "cannot invalidate: {error}");
+        }
+    }
+
+    /// Blocks while the directory is locked.
+    pub(crate) fn drop_name(&self, dir: Ino, name: &std::ffi::OsStr) {
+        if let Some(Err(error)) =
+            self.notifier.get().map(|n| n.inval_entry(self.numbering.node(dir), name))
+        {
+            tracing::debug!(%dir, "cannot invalidate a name: {error}");
         }
     }
 

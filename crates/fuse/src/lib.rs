@@ -2,6 +2,7 @@
 //!
 //! Internal to Plait; the crate has no stable API.
 
+mod appends;
 mod caller;
 mod control;
 mod convert;
@@ -11,6 +12,7 @@ mod inodes;
 mod io;
 mod kernel;
 mod mounting;
+mod moves;
 mod serve;
 
 use std::os::unix::ffi::OsStrExt;
@@ -59,6 +61,7 @@ struct Fs {
     client: Client,
     numbering: Numbering,
     kernel: Arc<Kernel>,
+    moves: moves::Moves,
     handles: handles::Handles,
     interrupts: serve::Interrupts,
     page_cache: bool,
@@ -100,6 +103,7 @@ impl Mount {
             client,
             numbering,
             kernel: kernel.clone(),
+            moves: moves::Moves::new(),
             handles: handles::Handles::default(),
             interrupts: serve::Interrupts::default(),
             page_cache: options.page_cache,

@@ -1,5 +1,6 @@
 //! Leases on files, and the changes that their holders make to data and size.
 
+use plait_net::Connection;
 use plait_proto::callback::Accessed;
 use plait_proto::change::Commit;
 use plait_proto::mds::{Acquire, Acquired, MAX_BATCH, Return};
@@ -31,7 +32,7 @@ impl State {
 }
 
 impl Context<'_> {
-    pub(crate) fn acquire(&mut self, call: &Acquire) -> Step<(Acquired, Vec<u8>)> {
+    fn acquire(&mut self, call: &Acquire) -> Step<(Acquired, Vec<u8>)> {
         let Acquire { ino, open, write, must_cache } = *call;
         let session = self.session;
         self.tables.file(ino)?;
@@ -49,7 +50,9 @@ impl Context<'_> {
             inode.phase = Phase::Writing;
             self.new_data_version(&mut inode)?;
             self.tables.update(inode.clone())?;
+            self.last_unsettling = self.tables.store.position();
         }
+        self.exclusive_grants += u64::from(lease == Lease::Exclusive);
         let data = if lease.caches() { self.inline_data(&inode)? } else { Vec::new() };
         let (stamp, grant) = (self.tables.stamp()?, Some(lease));
         let waited = self.has_waited().then_some(self.now);
@@ -157,6 +160,24 @@ impl Context<'_> {
 }
 
 impl Mds {
+    pub(crate) async fn acquire(
+        &self,
+        connection: &Connection,
+        call: Acquire,
+    ) -> FsResult<(Acquired, Vec<u8>)> {
+        let grant = |cx: &mut Context| Ok((cx.acquire(&call)?, cx.last_unsettling));
+        let ((acquired, data), position) = self.run(connection, grant).await?;
+        let Entry { attr, grant, .. } = &acquired.entry;
+        // A power loss must not leave an inode that claims to know objects which have moved on.
+        if grant.is_some_and(Lease::writes)
+            && attr.objects().is_some()
+            && !self.store.is_durable(position)
+        {
+            self.sync().await?;
+        }
+        Ok((acquired, data))
+    }
+
     /// Never waits: this is what everything else waits for.
     pub(crate) fn take_back(
         &self,

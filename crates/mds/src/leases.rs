@@ -161,6 +161,13 @@ impl Leases {
         self.slots.contains_key(&ino)
     }
 
+    /// Whether a request for it may have to wait for object servers.
+    pub(crate) fn may_be_slow(&self, ino: Ino) -> bool {
+        self.slots
+            .get(&ino)
+            .is_some_and(|slot| slot.kind.is_some_and(Lease::writes) || !slot.queue.is_empty())
+    }
+
     pub(crate) fn count(&self, session: SessionId) -> u64 {
         self.sessions.get(&session).map_or(0, |inos| inos.len() as u64)
     }

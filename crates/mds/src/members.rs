@@ -50,7 +50,11 @@ impl Mds {
             }
             let session = match call.resume {
                 Some(session) => session,
-                None => state.sessions.begin(&mut state.tables, call.seat, now)?,
+                None => {
+                    let predecessors = state.sessions.predecessors(&call.seat);
+                    self.evict(state, &predecessors)?;
+                    state.sessions.begin(&mut state.tables, call.seat, now)?
+                }
             };
             state.sessions.connect(session, connection, now)?;
             // The client sends its waits again, and may have missed recalls.
@@ -84,6 +88,22 @@ impl Mds {
         call.locks.iter().for_each(|lock| state.locks.reclaim(session, lock));
         if call.last {
             state.sessions.reclaimed(session);
+            self.freed.notify_waiters();
+        }
+        Ok(())
+    }
+
+    pub(crate) fn evict(&self, state: &mut State, due: &[SessionId]) -> FsResult<()> {
+        for id in due {
+            let seat = &state.sessions.get(*id)?.seat;
+            tracing::warn!(session = %id, host = ?seat.host, mount = ?seat.mount_point, "evicted");
+            if let Some(connection) = state.end_session(*id)? {
+                connection.close();
+            }
+        }
+        if !due.is_empty() {
+            // Before anyone gets their leases: a power loss must not bring them back to claim them.
+            self.alarm.check(self.store.sync())?;
             self.freed.notify_waiters();
         }
         Ok(())

@@ -93,6 +93,15 @@ impl Context<'_> {
         }
     }
 
+    /// A request joins the queues of its directories only once its files are free, or a flush to
+    /// a server that is away would stop every change in them.
+    fn admit_names(&mut self, children: &[Ino], dirs: &[Ino]) -> Step<()> {
+        if children.iter().any(|child| self.leases.may_be_slow(*child)) {
+            self.admit_change(children.iter().copied())?;
+        }
+        self.admit_change(children.iter().chain(dirs).copied())
+    }
+
     fn check_vacant(&self, place: &Place) -> FsResult<()> {
         match self.tables.dirent(place)? {
             None => self.check_room(),
@@ -200,7 +209,7 @@ impl Context<'_> {
         if child.attr.nlink == 0 && !self.leases.holds(self.session, ino) {
             return Err(FsError::NotFound.into());
         }
-        self.admit_change([place.dir, ino])?;
+        self.admit_names(&[ino], &[place.dir])?;
         child.attr.nlink += 1;
         child.attr.ctime = self.time;
         count_entry(&mut dir, &child, 1, self.time);
@@ -216,7 +225,7 @@ impl Context<'_> {
         check_sticky(&dir, &child, remove.user)?;
         check_removable(&child, remove.directory)?;
         let inos = vec![child.attr.ino, dir.attr.ino];
-        self.admit_change(inos.iter().copied())?;
+        self.admit_names(&inos[..1], &inos[1..])?;
         count_entry(&mut dir, &child, -1, self.time);
         self.set_name(txn, &remove.place, None);
         txn.update(drop_link(child, self.time));
@@ -266,7 +275,8 @@ impl Context<'_> {
             Some(other) if !exchange => check_removable(other, is_dir(&moved))?,
             _ => {}
         }
-        self.admit_change(inos.iter().copied())?;
+        let (children, parents) = inos.split_at(inos.len() - dirs.len());
+        self.admit_names(children, parents)?;
 
         let time = self.time;
         let relocate = |txn: &mut Txn, dirs: &mut [Inode], mut child: Inode, from, to| {

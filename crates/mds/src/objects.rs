@@ -107,6 +107,12 @@ impl Mds {
             Job::Cut => self.cut(ino).await,
             Job::Promote => self.promote(ino).await,
         };
+        // Objects are written again as soon as the mark is gone. Undone by a power loss, a
+        // promotion would orphan those writes, and a cut would be repeated over them.
+        let result = match (job, result) {
+            (Job::Cut | Job::Promote, Ok(())) => self.sync().await,
+            (_, result) => result,
+        };
         self.lock().busy.remove(&ino);
         self.freed.notify_waiters();
         result.inspect_err(|error| tracing::warn!(%ino, ?job, "{error}"))

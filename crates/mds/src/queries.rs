@@ -22,7 +22,8 @@ const MAX_POLLS: usize = 4;
 enum Authority {
     Inode,
     Holder(Connection),
-    Objects,
+    /// With the count of Exclusive grants at the time.
+    Objects(u64),
 }
 
 impl Context<'_> {
@@ -68,6 +69,9 @@ impl Context<'_> {
 
     pub(crate) fn read_inline(&mut self, ino: Ino) -> Step<(Entry, Vec<u8>)> {
         let inode = self.tables.file(ino)?;
+        if inode.attr.objects().is_some() && self.busy.contains(&ino) {
+            return Err(Stop::Busy);
+        }
         let data = self.inline_data(&inode)?;
         Ok((self.entry(inode)?, data))
     }
@@ -85,7 +89,7 @@ impl Context<'_> {
                 }
             }
             _ if inode.phase != Phase::Writing => Authority::Inode,
-            Some(Lease::Direct) => Authority::Objects,
+            Some(Lease::Direct) => Authority::Objects(self.exclusive_grants),
             _ => {
                 inode = self.measured_file(ino)?;
                 Authority::Inode
@@ -118,7 +122,7 @@ impl Mds {
             let (mut entry, authority) = self.run(connection, |cx| cx.find_authority(ino)).await?;
             let settled = match authority {
                 Authority::Inode => true,
-                Authority::Objects => self.poll_size(&mut entry).await?,
+                Authority::Objects(grants) => self.poll_size(&mut entry, grants).await?,
                 Authority::Holder(holder) => match holder.call(&Glimpse(ino)).await {
                     Ok(Some(attr)) if attr.ino == ino => {
                         entry.attr = attr;
@@ -141,21 +145,30 @@ impl Mds {
         }
     }
 
-    /// Adds what Direct writers have done. False if the file was cut meanwhile.
+    /// Adds what Direct writers have done. False if the file may have been cut meanwhile.
     ///
     /// Objects answer at different moments, so one poll can give a size that the file never had.
     /// Two that agree cannot; a file that never stops growing gets the last answer.
-    async fn poll_size(&self, entry: &mut Entry) -> FsResult<bool> {
+    async fn poll_size(&self, entry: &mut Entry, exclusive_grants: u64) -> FsResult<bool> {
         for _ in 0..MAX_POLLS {
-            let before = entry.attr.size;
-            for (stripe, stat) in self.poll(&entry.attr).await? {
+            let (before, stats) = (entry.attr.size, self.poll(&entry.attr).await?);
+            if !self.is_current(entry)? {
+                let mut state = self.lock();
+                if state.exclusive_grants != exclusive_grants {
+                    return Ok(false);
+                }
+                // It was only extended.
+                entry.attr = state.tables.inode(entry.attr.ino)?.attr;
+                entry.attr.size = entry.attr.size.max(before);
+            }
+            for (stripe, stat) in stats {
                 entry.attr.absorb(stripe, stat.visible_length, &stat);
             }
             if entry.attr.size == before {
                 break;
             }
         }
-        self.is_current(entry)
+        Ok(true)
     }
 
     fn is_current(&self, entry: &Entry) -> FsResult<bool> {

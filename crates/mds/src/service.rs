@@ -50,6 +50,16 @@ async fn answer<C: Call, F: Future<Output = FsResult<C::Reply>>>(
     request.reply::<C>(result);
 }
 
+async fn with_data<C: Call, F: Future<Output = FsResult<(C::Reply, Vec<u8>)>>>(
+    request: Request,
+    work: impl FnOnce(C) -> F,
+) {
+    match async { work(request.decode()?).await }.await {
+        Ok((reply, data)) => request.reply_with::<C>(&reply, data.into()),
+        Err(error) => request.fail(error),
+    }
+}
+
 impl Mds {
     async fn serve(self: Arc<Self>, mut request: Request) {
         let connection = &request.connection().clone();
@@ -66,8 +76,15 @@ impl Mds {
             GetXattr::OP => mds.in_turn(request, |cx, call: &GetXattr| cx.get_xattr(call)).await,
             ListXattrs::OP => mds.in_turn(request, |cx, ListXattrs(i)| cx.list_xattrs(*i)).await,
             GetAttr::OP => answer(request, |GetAttr(ino)| mds.get_attr(connection, ino)).await,
-            ReadInline::OP => mds.with_data(request, |cx, ReadInline(i)| cx.read_inline(*i)).await,
-            Acquire::OP => mds.with_data(request, |cx, call: &Acquire| cx.acquire(call)).await,
+            ReadInline::OP => {
+                with_data(request, |ReadInline(ino)| {
+                    mds.run(connection, move |cx| cx.read_inline(ino))
+                })
+                .await;
+            }
+            Acquire::OP => {
+                with_data::<Acquire, _>(request, |call| mds.acquire(connection, call)).await
+            }
             Change::OP => {
                 let payload = request.payload().await;
                 let change = async |call| mds.change(connection, &call, &payload?).await;
@@ -126,21 +143,6 @@ impl Mds {
     ) {
         let connection = request.connection().clone();
         answer::<C, _>(request, async |call| self.run(&connection, |cx| op(cx, &call)).await).await;
-    }
-
-    async fn with_data<C: Call>(
-        &self,
-        request: Request,
-        op: impl Fn(&mut Context, &C) -> Step<(C::Reply, Vec<u8>)>,
-    ) {
-        let result = match request.decode::<C>() {
-            Ok(call) => self.run(request.connection(), |cx| op(cx, &call)).await,
-            Err(error) => Err(error),
-        };
-        match result {
-            Ok((reply, data)) => request.reply_with::<C>(&reply, data.into()),
-            Err(error) => request.fail(error),
-        }
     }
 
     /// A request that must wait is parked with the lock table, which answers it later.

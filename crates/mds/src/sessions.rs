@@ -151,19 +151,23 @@ impl Sessions {
         Ok(session)
     }
 
-    /// Those silent for a whole term, and those gone from a seat that a later session has taken.
-    pub(crate) fn due(&self, term: Duration, now: Instant) -> Vec<SessionId> {
-        let mut vacant = FxHashMap::<&Seat, Vec<SessionId>>::default();
-        let mut due = Vec::new();
-        for (id, session) in &self.all {
-            if now > session.heard + term {
-                due.push(*id);
-            } else if session.connection.is_none() {
-                vacant.entry(&session.seat).or_default().push(*id);
-            } else if !vacant.is_empty() {
-                due.extend(vacant.remove(&session.seat).unwrap_or_default());
-            }
-        }
-        due
+    pub(crate) fn silent(&self, term: Duration, now: Instant) -> Vec<SessionId> {
+        self.all
+            .iter()
+            .filter(|(_, session)| now > session.heard + term)
+            .map(|(id, _)| *id)
+            .collect()
+    }
+
+    /// The sessions that a new one in `seat` succeeds. One that is still connected is no
+    /// predecessor: it serves what was open when its mount was detached.
+    pub(crate) fn predecessors(&self, seat: &Seat) -> Vec<SessionId> {
+        let gone =
+            |session: &Session| session.connection.as_ref().is_none_or(Connection::is_closed);
+        self.all
+            .iter()
+            .filter(|(_, session)| session.seat == *seat && gone(session))
+            .map(|(id, _)| *id)
+            .collect()
     }
 }

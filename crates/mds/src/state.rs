@@ -63,6 +63,10 @@ pub(crate) struct State {
     pub first_stamp: Stamp,
     /// Files with a job under way. Nothing else may touch their data or lease them.
     pub busy: FxHashSet<Ino>,
+    /// Where in the store a file last entered the phase `Writing`.
+    pub last_unsettling: u64,
+    /// Counts Exclusive leases asked for and granted, under any of which a file may have shrunk.
+    pub exclusive_grants: u64,
     pub space: Space,
     pub lock_waits: FxHashMap<WaitKey, Request>,
     sleepers: FxHashMap<Ticket, oneshot::Sender<()>>,
@@ -99,6 +103,8 @@ impl State {
             pass: Pass { session: tables.new_session()?, epoch: Epoch(first_stamp.0) },
             first_stamp,
             busy: FxHashSet::default(),
+            last_unsettling: tables.store.position(),
+            exclusive_grants: 0,
             space,
             lock_waits: FxHashMap::default(),
             sleepers: FxHashMap::default(),
@@ -185,6 +191,9 @@ impl Mds {
     }
 
     pub(crate) async fn sync(&self) -> FsResult<()> {
+        if self.store.is_durable(self.store.position()) {
+            return Ok(());
+        }
         let store = self.store.clone();
         let synced = tokio::task::spawn_blocking(move || store.sync()).await;
         self.alarm.check(synced.map_err(|_| FsError::Busy)?)

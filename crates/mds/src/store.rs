@@ -69,11 +69,12 @@ pub(crate) struct Store {
     db: Database,
     tables: Vec<Keyspace>,
     written: AtomicU64,
+    /// How many of the batches written are on disk.
+    durable: AtomicU64,
     synced: Mutex<Synced>,
 }
 
 struct Synced {
-    batches: u64,
     count: u64,
     witness: File,
 }
@@ -103,9 +104,9 @@ impl Store {
         if found < known {
             return Err(StoreError::RolledBack { known, found });
         }
-        let synced = Mutex::new(Synced { batches: 0, count: found, witness });
+        let synced = Mutex::new(Synced { count: found, witness });
         // What a killed server left in the page cache is not on disk yet.
-        Ok(Self { db, tables, written: AtomicU64::new(1), synced })
+        Ok(Self { db, tables, written: AtomicU64::new(1), durable: AtomicU64::new(0), synced })
     }
 
     pub(crate) fn get(&self, table: Table, key: &[u8]) -> StoreResult<Option<Value>> {
@@ -146,19 +147,28 @@ impl Store {
         Ok(())
     }
 
+    /// Stands for all that has been written so far.
+    pub(crate) fn position(&self) -> u64 {
+        self.written.load(Ordering::SeqCst)
+    }
+
+    pub(crate) fn is_durable(&self, position: u64) -> bool {
+        self.durable.load(Ordering::SeqCst) >= position
+    }
+
     /// Makes every batch written so far survive a power loss. Callers share syncs. After a
     /// failure the engine refuses all writes, so a retry cannot turn into a success.
     pub(crate) fn sync(&self) -> StoreResult<()> {
-        let wanted = self.written.load(Ordering::SeqCst);
+        let wanted = self.position();
         let mut synced = self.synced.lock();
-        if synced.batches >= wanted {
+        if self.is_durable(wanted) {
             return Ok(());
         }
-        let batches = self.written.load(Ordering::SeqCst);
+        let batches = self.position();
         let count = encode_count(synced.count + 1);
         self.tables[Table::Server as usize].insert(SYNC_COUNT_KEY, &count)?;
         self.db.persist(PersistMode::SyncData)?;
-        synced.batches = batches;
+        self.durable.store(batches, Ordering::SeqCst);
         synced.count += 1;
         Ok(synced.witness.write_all_at(&count, 0)?)
     }

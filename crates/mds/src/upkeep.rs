@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use plait_proto::FsResult;
 use tokio::time::sleep;
 
 use crate::state::Mds;
@@ -40,27 +39,9 @@ pub(crate) async fn keep_watch(mds: Arc<Mds>) {
         state.targets.survey(now);
         state.leases.forget_contention(now);
         mds.polls.prune();
-        if mds.evict(&mut state, now).is_err() {
+        let silent = state.sessions.silent(mds.tuning.session_term, now);
+        if mds.evict(&mut state, &silent).is_err() {
             return;
         }
-    }
-}
-
-impl Mds {
-    fn evict(&self, state: &mut crate::state::State, now: Instant) -> FsResult<()> {
-        let due = state.sessions.due(self.tuning.session_term, now);
-        for id in &due {
-            let seat = &state.sessions.get(*id)?.seat;
-            tracing::warn!(session = %id, host = ?seat.host, mount = ?seat.mount_point, "evicted");
-            if let Some(connection) = state.end_session(*id)? {
-                connection.close();
-            }
-        }
-        if !due.is_empty() {
-            // Before anyone gets their leases: a power loss must not bring them back to claim them.
-            self.alarm.check(self.store.sync())?;
-            self.freed.notify_waiters();
-        }
-        Ok(())
     }
 }

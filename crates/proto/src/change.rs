@@ -10,7 +10,7 @@ pub const MAX_XATTR_VALUE_BYTES: usize = 64 << 10;
 pub const CAPABILITY_XATTR: &[u8] = b"security.capability";
 
 /// A name in a directory.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Place {
     pub dir: Ino,
     pub name: Name,

@@ -76,7 +76,7 @@ pub struct Write {
     pub tag: Tag,
     pub object: ObjectRef,
     pub extents: Vec<Extent>,
-    /// `None` from a writer that tells the MDS the time itself.
+    /// When the user wrote it. `None` from the MDS, which only moves data.
     pub time: Option<Timestamp>,
     /// Leaves `visible_length` alone. A write that extends a file over several objects hides all
     /// but its last piece and sends that one last, so no reader finds its end before its middle.
