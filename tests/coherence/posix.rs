@@ -46,7 +46,10 @@ fn contents_in_narrow_stripes() {
 
 #[test]
 fn contents_with_page_cache() {
-    check("page_cache", "contents");
+    // The kernel ends a cached read at the size that it has, and it discards a new size that an
+    // invalidation has overtaken. So a read may end early while another node extends the file.
+    let skip = ["--skip", "size-promises-its-bytes"];
+    script(&cluster().options("page_cache").start(), "contents", &skip);
 }
 
 #[test]

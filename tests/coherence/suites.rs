@@ -23,8 +23,8 @@ fn pjdfstest() {
     let command = Cmd::new("pjdfstest").arg("-c").arg(config).arg("-p").arg(cluster.mount(0));
     let command = command.arg("-s").arg(cluster.scratch()).env("NO_COLOR", "1");
     let report = command.timeout(deadline()).ok();
-    // As on ext4. The 13 would remount the filesystem.
-    assert!(report.contains(" 0 failed, 13 skipped, 385 passed"), "{report}");
+    // 13 would remount the filesystem; one needs a LINK_MAX, which glibc lacks for FUSE.
+    assert!(report.contains(" 0 failed, 14 skipped, 384 passed"), "{report}");
 }
 
 const FSX_WEIGHTS: &str = "
@@ -55,7 +55,7 @@ fn fsx(options: &str, layout: Option<&str>) {
         set_layout(&cluster, &cluster.mount(0), layout);
     }
     let operations = setting("PLAIT_TEST_FSX_OPERATIONS", 1500);
-    // A file is promoted for good, so the short ones cover the time before: the first stays on
+    // A file stays promoted, so the short ones cover the time before: the first stays on
     // the MDS, and the second leaves it in mid-run. The last crosses a component's end at 4 MiB.
     let shapes = [(64 << 10, 8 << 10, 5), (65 << 10, 2 << 10, 5), (8 << 20, 256 << 10, 1)];
     for seed in seeds() {

@@ -2,8 +2,9 @@
 //! between its start and its end. This is Wing and Gong's search, never visiting a point twice.
 
 use std::collections::HashSet;
-use std::fmt::{Debug, Write};
+use std::fmt::Debug;
 use std::hash::Hash;
+use std::ops::Range;
 
 /// A call together with its result.
 pub(super) trait Step: Debug {
@@ -20,8 +21,14 @@ pub(super) struct Event<S> {
     pub(super) step: S,
 }
 
-/// Events shown on each side of the point that no order gets past.
-const CONTEXT: usize = 4;
+impl<S> Event<S> {
+    pub(super) fn overlaps(&self, span: &Range<u64>) -> bool {
+        span.start < self.end && self.start < span.end
+    }
+}
+
+/// How much is shown of what led to the point that no order gets past.
+const CONTEXT_TICKS: u64 = 48;
 
 /// `history` has each thread's events, in order.
 pub(super) fn check<S: Step>(history: &[Vec<Event<S>>], initial: S::State) -> Result<(), String> {
@@ -51,19 +58,20 @@ pub(super) fn check<S: Step>(history: &[Vec<Event<S>>], initial: S::State) -> Re
 }
 
 fn explain<S: Step>(history: &[Vec<Event<S>>], done: &[usize], state: &S::State) -> String {
+    let next = history.iter().zip(done).filter_map(|(events, &n)| events.get(n));
+    let stuck = next.map(|event| event.end).min().unwrap_or(0);
+    let shown = stuck.saturating_sub(CONTEXT_TICKS)..stuck + CONTEXT_TICKS / 4;
     let mut lines = Vec::new();
     for (thread, (events, &done)) in history.iter().zip(done).enumerate() {
-        let near = events.iter().enumerate().take(done + CONTEXT / 2);
-        for (n, Event { start, end, step }) in near.skip(done.saturating_sub(CONTEXT)) {
-            let mark = if n < done { "placed" } else { "      " };
-            lines.push((start, format!("{mark} {start:4}..{end:<4} thread {thread}: {step:?}")));
+        for (n, event) in events.iter().enumerate().filter(|(_, event)| event.overlaps(&shown)) {
+            let (Event { start, end, step }, mark) = (event, if n < done { "placed" } else { "" });
+            lines
+                .push((start, format!("\n{mark:6} {start:4}..{end:<4} thread {thread}: {step:?}")));
         }
     }
     lines.sort();
-    lines.iter().fold(format!("no order gets past the state {state:?}"), |mut text, (_, line)| {
-        let _ = write!(text, "\n{line}");
-        text
-    })
+    let lines: String = lines.into_iter().map(|(_, line)| line).collect();
+    format!("no order gets past the state {state:?}{lines}")
 }
 
 mod tests {

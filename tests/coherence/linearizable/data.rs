@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use fastrand::Rng;
 
 use super::checker::{Event, Step};
-use super::{CALLS_PER_THREAD, Clock};
+use super::{CALLS_PER_THREAD, Clock, MOUNTS};
 
 /// Calls start this near the base, so that they overlap.
 const WINDOW: usize = 24;
@@ -52,6 +52,22 @@ impl Step for Call {
             Self::Read(..) | Self::Size(_) => return Vec::new(),
         }
         vec![Text(bytes)]
+    }
+}
+
+/// While a truncate that it takes for an extension is under way, the kernel (7.3, at least) answers
+/// `stat` with the size that it had, whatever we tell it. Drops the sizes that may be of that kind.
+pub(super) fn excuse_kernel_races(history: &mut [Vec<Event<Call>>]) {
+    let mut truncates = [const { Vec::new() }; MOUNTS];
+    for (thread, events) in history.iter().enumerate() {
+        let own = events.iter().filter(|event| matches!(event.step, Call::Truncate(_)));
+        truncates[thread % MOUNTS].extend(own.map(|event| event.start..event.end));
+    }
+    for (thread, events) in history.iter_mut().enumerate() {
+        events.retain(|event| {
+            !matches!(event.step, Call::Size(_))
+                || !truncates[thread % MOUNTS].iter().any(|span| event.overlaps(span))
+        });
     }
 }
 

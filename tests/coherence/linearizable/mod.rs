@@ -63,8 +63,9 @@ fn data_round(cluster: &Cluster, name: &str, rng: &mut Rng) -> Result<(), String
         change_percent: rng.choice([10, 30, 60]).unwrap(),
     };
     File::create(cluster.mount(0).join(name)).unwrap().set_len(round.base).unwrap();
-    let history =
+    let mut history =
         race(cluster, rng, |_, mount, rng, clock| round.act(mount.join(name), rng, clock));
+    data::excuse_kernel_races(&mut history);
     checker::check(&history, Default::default()).map_err(|why| format!("{round:?}: {why}"))
 }
 

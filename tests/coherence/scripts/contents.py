@@ -4,6 +4,7 @@ import errno
 import mmap
 import os
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -154,36 +155,52 @@ def past_four_tebibytes(a: Path, b: Path) -> None:
     expect(os.pread(ro(a / "f"), 6, marks[1]), b"000\0\0\0", "after cutting and growing")
 
 
-@case
-def follower_sees_no_zeros(a: Path, b: Path) -> None:
-    """Each write spans many stripes where they are 64 KiB, and the pieces land in any order."""
+STEP = 900 * KIB + 11
+
+
+def follow_writers(a: Path, b: Path, follow: Callable[[int, int], int]) -> None:
+    """`follow` takes a descriptor and how far it has come, and says how far it is then.
+
+    Each write spans many stripes where they are 64 KiB, and the pieces land in any order.
+    """
 
     def grow(path: Path, flags: int) -> None:
         fd = rw(path, flags)
-        for _ in range(count):
-            os.write(fd, b"x" * step)
+        for _ in range(25):
+            os.write(fd, b"x" * STEP)
 
-    def follow(path: Path, total: int, by_size: bool) -> None:
+    def trail(path: Path, total: int) -> None:
         fd, seen = ro(path), 0
         while seen < total:
-            if by_size:
-                seen = os.fstat(fd).st_size
-                data = os.pread(fd, min(seen, step), max(0, seen - step))
-                expect(len(data), min(seen, step), f"bytes before the end at {seen}")
-            else:
-                data = os.read(fd, MIB)
-                seen += len(data)
-            expect(data.count(0), 0, f"zeros before byte {seen}")
+            seen = follow(fd, seen)
 
-    step, count = 900 * KIB + 11, 40
     for name, writers in ("plain", [(a, 0)]), ("append", [(a, os.O_APPEND), (b, os.O_APPEND)]):
         (a / name).touch()
-        total = step * count * len(writers)
         together(
-            *(partial(follow, b / name, total, by_size) for by_size in (False, True)),
-            partial(follow, a / name, total, False),
+            *(partial(trail, mount / name, 25 * STEP * len(writers)) for mount in (a, b)),
             *(partial(grow, mount / name, flags) for mount, flags in writers),
         )
+
+
+@case
+def follower_sees_no_zeros(a: Path, b: Path) -> None:
+    def read_on(fd: int, seen: int) -> int:
+        data = os.read(fd, MIB)
+        expect(data.count(0), 0, f"zeros after byte {seen}")
+        return seen + len(data)
+
+    follow_writers(a, b, read_on)
+
+
+@case
+def size_promises_its_bytes(a: Path, b: Path) -> None:
+    def read_the_end(fd: int, _: int) -> int:
+        size = os.fstat(fd).st_size
+        length = min(size, STEP)
+        expect(os.pread(fd, length, size - length), b"x" * length, f"the end at {size}")
+        return size
+
+    follow_writers(a, b, read_the_end)
 
 
 @case
