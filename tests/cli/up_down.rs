@@ -5,7 +5,7 @@ use std::io::Write;
 
 use plait_harness::{Cluster, Cmd, Signal, is_running, mounts_under};
 
-use crate::{Leftovers, append, assert_has, cluster, noise, refused, script};
+use crate::{append, assert_has, cluster, noise, refused, script};
 
 const PARTS: [&str; 4] = ["mds", "oss0", "oss1", "mnt0"];
 
@@ -212,6 +212,37 @@ fn down_flushes_a_busy_mount_even_if_the_servers_are_dead() {
 }
 
 #[test]
+fn down_under_load_keeps_every_file_that_was_closed() {
+    let cluster = cluster().start();
+    fs::write(cluster.scratch().join("data"), noise(200_000)).unwrap();
+    let copy = r#"cd mnt0; n=0
+                  while cp "$SCRATCH/data" "$1-$((++n))"; do echo "$1-$n"; done"#;
+    let writers = ["a", "b", "c"].map(|name| script(&cluster, copy).arg(name).spawn());
+    let busy = || writers.iter().all(|writer| writer.stdout().lines().count() > 5);
+    plait_harness::eventually("the writers", 60, busy);
+    cluster.down();
+    let closed = writers.map(|writer| writer.wait().ok()).concat();
+    cluster.up();
+    let compare = r#"for file; do cmp "$SCRATCH/data" "mnt0/$file"; done"#;
+    script(&cluster, compare).args(closed.lines()).ok();
+}
+
+#[test]
+fn up_replaces_a_mount_whose_connection_was_aborted() {
+    if !plait_harness::require_root() {
+        return;
+    }
+    let cluster = cluster().start();
+    // The open directory keeps the mount in place; the forced unmount only aborts it.
+    let abort = "echo kept >mnt0/file; exec 3<mnt0; umount -cf mnt0 && exit 1; plait up .";
+    let before = cluster.pid("mnt0");
+    script(&cluster, abort).ok();
+    assert!(!is_running(before));
+    assert_eq!(mounts_under(cluster.dir()).len(), 1);
+    assert_eq!(script(&cluster, "cat mnt0/file").ok(), "kept\n");
+}
+
+#[test]
 fn down_says_so_when_data_is_lost() {
     let cluster = cluster().options("flush_after=1h,stop_timeout=1s").start();
     let _writer = unflushed(&cluster).0.spawn();
@@ -225,7 +256,6 @@ fn down_says_so_when_data_is_lost() {
 #[test]
 fn down_copes_with_dead_frozen_and_wedged_daemons() {
     let cluster = cluster().mounts(2).start();
-    let _leftovers = Leftovers(cluster.scratch());
     let pids = PARTS.map(|name| cluster.pid(name));
     cluster.kill("mnt1", Signal::KILL);
     PARTS.iter().for_each(|name| cluster.kill(name, Signal::STOP));
