@@ -1,11 +1,8 @@
 //! The caches do their work and keep to their bounds, shown by counting requests and bytes.
 
-use std::fs::OpenOptions;
-use std::io::Write;
-
 use plait_harness::require_root;
 
-use crate::{cluster, script};
+use crate::{cluster, script, start_with_mds_setting};
 
 fn count(options: &str, cases: &[&str]) {
     script(&cluster().oss(4).options(options).start(), "counts", cases);
@@ -53,11 +50,6 @@ fn bounds() {
 
 #[test]
 fn lease_budget() {
-    let cluster = cluster().start();
-    cluster.down();
-    // The config ends with its [mds] table.
-    let mut config = OpenOptions::new().append(true).open(cluster.config()).unwrap();
-    writeln!(config, "max_leases = 1000").unwrap();
-    cluster.up();
+    let cluster = start_with_mds_setting(cluster(), "max_leases = 1000");
     script(&cluster, "counts", &["leases-keep-to-the-budget"]);
 }

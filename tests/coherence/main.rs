@@ -8,10 +8,12 @@ mod fscheck;
 mod linearizable;
 mod memory;
 mod model;
+mod outages;
 mod posix;
 mod programs;
 mod suites;
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use plait_harness::{Builder, Cluster, Cmd, repository, require_tool, setting};
@@ -33,6 +35,16 @@ fn deadline() -> u64 {
 /// A cluster whose mounts answer recalls of Read leases but keep their caches.
 fn sabotaged() -> Builder {
     cluster().env("PLAIT_SABOTAGE", "drop-recall")
+}
+
+/// Starts a cluster with a line added to the [mds] table, with which the config ends.
+fn start_with_mds_setting(plan: Builder, line: &str) -> Cluster {
+    let cluster = plan.start();
+    cluster.down();
+    let config = fs::read_to_string(cluster.config()).unwrap();
+    fs::write(cluster.config(), format!("{config}{line}\n")).unwrap();
+    cluster.up();
+    cluster
 }
 
 fn set_layout(cluster: &Cluster, dir: &Path, layout: &str) {
@@ -63,7 +75,6 @@ fn script(cluster: &Cluster, name: &str, arguments: &[&str]) {
     if !require_tool("python3") {
         return;
     }
-    let servers = (0..).map_while(|n| cluster.try_pid(&format!("oss{n}")));
     let report = Cmd::new("python3")
         .arg("-B")
         .arg(source(&format!("scripts/{name}.py")))
@@ -71,7 +82,6 @@ fn script(cluster: &Cluster, name: &str, arguments: &[&str]) {
         .args(arguments)
         .env("PLAIT_CONFIG", cluster.config())
         .env("PLAIT_TEST_BINARY", cluster.binary())
-        .env("PLAIT_TEST_OSS_PIDS", servers.map(|pid| format!("{pid} ")).collect::<String>())
         .timeout(deadline())
         .ok();
     print!("{report}");

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::fs::{self, File, FileTimes, Metadata, Permissions};
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -101,6 +102,14 @@ pub(super) struct Side {
 impl Side {
     pub(super) fn is_open(&self, slot: usize) -> bool {
         self.slots[slot].is_some()
+    }
+
+    /// Whether a descriptor is open, by this kernel's account, in a directory below `root`.
+    pub(super) fn pins_directory_in(&self, root: &Path) -> bool {
+        self.slots.iter().flatten().any(|file| {
+            let path = fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).unwrap();
+            path.strip_prefix(root).is_ok_and(|below| below.components().count() > 1)
+        })
     }
 
     pub(super) fn close_all(&mut self) {

@@ -32,6 +32,17 @@ struct Run {
 impl Run {
     /// Returns whether the call succeeded, or how the two sides differ.
     fn compare(&mut self, mount: usize, call: &Call) -> Result<bool, String> {
+        // During a rename the kernel cannot follow a directory that another node has moved, if
+        // something is open in it. It answers ESTALE until the new place has been looked up.
+        if let Call::Path(from, PathCall::Rename(to, _)) = call
+            && self.found.pins_directory_in(&self.roots[mount])
+        {
+            for path in [from, to] {
+                if self.reference.join(path).is_dir() {
+                    self.compare(mount, &Call::Path(path.clone(), PathCall::Stat))?;
+                }
+            }
+        }
         let wanted = self.wanted.apply(&self.reference, call);
         let found = self.found.apply(&self.roots[mount], call);
         // A descriptor stays with the mount that opened it.

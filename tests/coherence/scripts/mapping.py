@@ -162,6 +162,19 @@ def remote_truncation_reaches_a_mapping(a: Path, b: Path) -> None:
 
 
 @case
+def store_past_a_remote_truncation_does_not_grow_the_file(a: Path, b: Path) -> None:
+    for size in SMALL_AND_LARGE:
+        name, last_page = str(size), size - 4096
+        (a / name).write_bytes(b"x" * size)
+        view = shared(b / name)
+        view[last_page] = ord("y")
+        os.truncate(a / name, last_page + 10)
+        view[last_page + 1] = view[last_page + 100] = ord("z")
+        view.flush()
+        expect((a / name).read_bytes(), b"x" * last_page + b"yz" + b"x" * 8, "content")
+
+
+@case
 def mapping_outlives_descriptor_and_name(a: Path, b: Path) -> None:
     for size in SMALL_AND_LARGE:
         data = os.urandom(size)

@@ -1,4 +1,4 @@
-"""Watches and disturbs the cluster that $PLAIT_TEST_BINARY runs."""
+"""Watches and disturbs the cluster of $PLAIT_CONFIG, with $PLAIT_TEST_BINARY."""
 
 import json
 import multiprocessing
@@ -8,11 +8,11 @@ import subprocess
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from cases import PATIENCE, Child, eventually
+from cases import PATIENCE, Child, eventually, expect
 
 WAITED, BACKGROUND, OSS = "mds_requests", "mds_background_requests", "oss_requests"
 # Many times the delay of a batch of returned leases.
@@ -44,6 +44,9 @@ class Meter:
 
     def plait(self, *arguments: str | Path) -> Any:
         return json.loads(self.run(os.environ["PLAIT_TEST_BINARY"], *arguments) or "null")
+
+    def up(self) -> None:
+        self.run(os.environ["PLAIT_TEST_BINARY"], "up", cluster(), "--mounts", "2")
 
     def home(self, file: Path) -> str:
         """Where the file's data is: "mds" or "objects"."""
@@ -77,13 +80,46 @@ class Meter:
             cost.update(self.settled(folder))
 
 
+def cluster() -> Path:
+    return Path(os.environ["PLAIT_CONFIG"]).parent
+
+
+def daemon(name: str) -> int:
+    """The pid of one of this cluster's running daemons."""
+    pid = int((cluster() / f"run/{name}.pid").read_text())
+    marks = [Path(f"/proc/{pid}/{part}").read_bytes() for part in ("cmdline", "environ")]
+    expect(any(bytes(cluster()) in mark for mark in marks), True, f"process {pid} is {name}")
+    return pid
+
+
+def states(pid: int) -> set[str]:
+    """The states of the threads that the process has left."""
+    found = set()
+    with suppress(OSError):
+        for task in list(Path(f"/proc/{pid}/task").iterdir()):
+            with suppress(OSError):
+                found.add((task / "stat").read_bytes().rpartition(b")")[2].split()[0].decode())
+    return found
+
+
+def end(name: str, how: signal.Signals) -> None:
+    pid = daemon(name)
+    os.kill(pid, how)
+    eventually(lambda: states(pid) <= {"Z"}, f"{name} ends")
+
+
 @contextmanager
-def object_servers_stopped() -> Iterator[None]:
-    pids = [int(pid) for pid in os.environ["PLAIT_TEST_OSS_PIDS"].split()]
-    for pid in pids:
-        os.kill(pid, signal.SIGSTOP)
+def stopped(*names: str) -> Iterator[None]:
+    pids = [daemon(name) for name in names]
     try:
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
+        eventually(lambda: all(states(pid) == {"T"} for pid in pids), f"{names} stop")
         yield
     finally:
         for pid in pids:
             os.kill(pid, signal.SIGCONT)
+
+
+def object_servers_stopped() -> AbstractContextManager[None]:
+    return stopped(*(file.stem for file in cluster().glob("run/oss*.pid")))
