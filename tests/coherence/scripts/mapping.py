@@ -121,6 +121,13 @@ def mapped_readers_against_a_remote_writer(a: Path, b: Path) -> None:
 
 
 @case
+def stores_beside_writes_on_one_mount(a: Path, _: Path) -> None:
+    for size in SMALL_AND_LARGE * 3:
+        here = a / str(size)
+        stress(size, [(here, True), (here, False), (here, True), (here, False)], [])
+
+
+@case
 def mapped_writers_against_remote_writers(a: Path, b: Path) -> None:
     for size in SMALL_AND_LARGE:
         here, there = a / str(size), b / str(size)
@@ -136,8 +143,10 @@ def calls_whose_buffer_is_a_mapping(a: Path, b: Path) -> None:
         for turn in range(1, 41):
             os.pwrite(fd, bytes([turn]) * 8 * KIB, start)
             os.pwrite(fd, view[: 8 * KIB], start + 64 * KIB)
+            expect(os.pread(fd, 8 * KIB, start + 64 * KIB), bytes([turn]) * 8 * KIB, "the copy")
+            # This one only has to return. The kernel pins the target's pages for the call, and
+            # if they are revoked meanwhile the bytes land in pages that are no longer the file's.
             os.preadv(fd, [view[128 * KIB : 136 * KIB]], start + 64 * KIB)
-            expect(os.pread(fd, 8 * KIB, start + 128 * KIB), bytes([turn]) * 8 * KIB, "the copy")
 
     (a / "f").write_bytes(bytes(MIB))
     together(lambda: shuffle(a, 0), lambda: shuffle(b, 512 * KIB))
