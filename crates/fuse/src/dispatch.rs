@@ -1,5 +1,7 @@
 //! Each kernel request: its arguments to a call, and the result to a reply.
 
+mod common;
+
 use std::ffi::OsStr;
 use std::io::IoSlice;
 use std::os::unix::ffi::OsStrExt;
@@ -9,26 +11,23 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use fuser::{
-    BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, Filesystem, FopenFlags, Generation,
-    INodeNo, InitFlags, IoctlFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags,
-    ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyIoctl,
-    ReplyLock, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId,
-    TimeOrNow, WriteFlags,
+    BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, Filesystem, FopenFlags, INodeNo,
+    InitFlags, IoctlFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr,
+    ReplyCreate, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyLock,
+    ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow,
+    WriteFlags,
 };
 use plait_client::{Dir, DirEntry};
-use plait_proto::change::{Make, New, Remove, Rename, RenameMode, SetAttr, SetXattr};
+use plait_proto::change::{New, Rename, RenameMode, SetAttr};
 use plait_proto::lock::{self, Family, Lock};
-use plait_proto::{
-    Attr, Body, Cookie, FsError, FsResult, MAX_NAME_BYTES, MAX_PAYLOAD_BYTES, Name, control,
-};
+use plait_proto::{Attr, Body, Cookie, FsError, MAX_NAME_BYTES, MAX_PAYLOAD_BYTES, control};
 
+use self::common::{GENERATION, created, done, made, sized};
 use crate::Fs;
 use crate::caller::Caller;
-use crate::convert::{
-    BLOCK_BYTES, file_type, lock_kind, lock_mode, node_kind, permissions, set_time,
-};
+use crate::convert::{BLOCK_BYTES, file_type, lock_kind, node_kind, permissions, set_time};
 use crate::handles::Target;
-use crate::io::{Opened, Opening, Read, WriteRequest};
+use crate::io::{Read, WriteRequest};
 use crate::kernel::AttrReply;
 use crate::serve::Reply;
 
@@ -47,132 +46,10 @@ const CAPABILITIES: InitFlags = InitFlags::FUSE_POSIX_LOCKS
     .union(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP);
 /// A READ that the kernel held back would have its pages locked without our knowing.
 const MAX_BACKGROUND: u16 = u16::MAX;
-/// Inode numbers are never reused.
-const GENERATION: Generation = Generation(0);
 /// More parts than this are copied together: a reply is one `writev`.
 const MAX_REPLY_PARTS: usize = 256;
 
 pub(crate) struct Dispatcher(pub Arc<Fs>);
-
-fn done(_: &Fs, reply: ReplyEmpty, (): ()) {
-    reply.ok();
-}
-
-/// A reply that makes an inode can land after an invalidation, so its attributes expire at once.
-fn made(fs: &Fs, reply: ReplyEntry, attr: Attr) {
-    reply.entry(&Duration::ZERO, &fs.numbering.attr(&attr), GENERATION);
-}
-
-fn created(fs: &Fs, reply: ReplyCreate, (attr, opened): (Attr, Opened)) {
-    let (handle, flags) = opened.hand_over(fs);
-    reply.created(&Duration::ZERO, &fs.numbering.attr(&attr), GENERATION, handle, flags);
-}
-
-fn sized(room: u32) -> impl FnOnce(&Fs, ReplyXattr, Vec<u8>) {
-    move |_, reply, value| match value.len() as u32 {
-        length if room == 0 => reply.size(length),
-        length if length > room => reply.error(Errno::ERANGE),
-        _ => reply.data(&value),
-    }
-}
-
-impl Dispatcher {
-    fn making(
-        &self,
-        (parent, name): (INodeNo, Option<&OsStr>),
-        what: FsResult<New>,
-        (mode, umask): (u32, u32),
-        Owner { uid, gid }: Owner,
-    ) -> FsResult<Make> {
-        let name = name.map(|name| Name::new(name.as_bytes())).transpose()?;
-        let (mode, umask) = (permissions(mode), permissions(umask) & 0o777);
-        Ok(Make { dir: self.0.numbering.ino(parent), name, what: what?, mode, umask, uid, gid })
-    }
-
-    fn make(&self, req: &Request, make: FsResult<Make>, reply: ReplyEntry) {
-        let caller = Caller::of(req);
-        self.0.serve(req, reply, async move |fs| fs.make(caller, make?).await, made);
-    }
-
-    fn make_and_open(&self, req: &Request, make: FsResult<Make>, how: Opening, reply: ReplyCreate) {
-        let caller = Caller::of(req);
-        self.0.serve(req, reply, async move |fs| fs.create(caller, make?, how).await, created);
-    }
-
-    fn opening(&self, req: &Request, flags: i32, kill_suid_gid: bool) -> Opening {
-        Opening { flags, drop_setid: self.0.drops_setid(Caller::of(req), kill_suid_gid) }
-    }
-
-    fn remove(
-        &self,
-        req: &Request,
-        parent: INodeNo,
-        name: &OsStr,
-        directory: bool,
-        reply: ReplyEmpty,
-    ) {
-        let (caller, place) = (Caller::of(req), self.0.numbering.place(parent, name));
-        let work = async move |fs: Arc<Fs>| {
-            let place = place?;
-            Fs::as_user(caller, |user| {
-                fs.client.remove(Remove { place: place.clone(), directory, user })
-            })
-            .await
-        };
-        self.0.serve(req, reply, work, done);
-    }
-
-    fn change_xattr(
-        &self,
-        req: &Request,
-        ino: INodeNo,
-        name: &OsStr,
-        value: Option<&[u8]>,
-        flags: i32,
-        reply: ReplyEmpty,
-    ) {
-        let set = SetXattr {
-            ino: self.0.numbering.ino(ino),
-            name: name.as_bytes().to_vec(),
-            value: value.map(<[u8]>::to_vec),
-            must_exist: [(libc::XATTR_CREATE, false), (libc::XATTR_REPLACE, true)]
-                .into_iter()
-                .find_map(|(flag, exists)| (flags & flag != 0).then_some(exists)),
-            drop_setgid: false,
-        };
-        let caller = Caller::of(req);
-        self.0.serve(req, reply, async move |fs| fs.set_xattr(caller, set).await, done);
-    }
-
-    fn describe_lock(
-        &self,
-        ino: INodeNo,
-        owner: LockOwner,
-        (first, last): (u64, u64),
-        kind: i32,
-        pid: u32,
-    ) -> FsResult<Lock> {
-        let (ino, owner) = (self.0.numbering.ino(ino), lock::Owner(owner.0));
-        Ok(Lock { ino, family: Family::Fcntl, owner, pid, first, last, mode: lock_mode(kind)? })
-    }
-
-    /// Unlike other calls, a wait for a lock ends at any signal.
-    fn lock(
-        &self,
-        req: &Request,
-        fh: FileHandle,
-        lock: FsResult<Lock>,
-        wait: bool,
-        reply: ReplyEmpty,
-    ) {
-        let id = req.request_id();
-        let work = async move |fs: Arc<Fs>| {
-            let interrupt = wait.then(|| fs.interrupts.raised(id));
-            fs.client.set_lock(fs.handles.get(fh)?.file()?, lock?, interrupt).await
-        };
-        self.0.serve(req, reply, work, done);
-    }
-}
 
 impl Filesystem for Dispatcher {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> std::io::Result<()> {
