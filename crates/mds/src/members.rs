@@ -64,7 +64,6 @@ impl Mds {
             Attached {
                 session,
                 term: self.tuning.session_term,
-                first_stamp: state.first_stamp,
                 must_reclaim: state.sessions.is_awaited(session),
                 pulse: state.heartbeat(session)?,
             }

@@ -14,7 +14,7 @@ use plait_proto::callback::Recall;
 use plait_proto::cluster::Space;
 use plait_proto::mds::{MAX_BATCH, SetLock};
 use plait_proto::oss::Pass;
-use plait_proto::{Call, Entry, Epoch, FsError, FsResult, Ino, Lease, SessionId, Stamp, Timestamp};
+use plait_proto::{Call, Entry, Epoch, FsError, FsResult, Ino, Lease, SessionId, Timestamp};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, oneshot};
@@ -60,7 +60,6 @@ pub(crate) struct State {
     pub targets: Targets,
     /// The session under which this run of the MDS uses objects, and the current epoch.
     pub pass: Pass,
-    pub first_stamp: Stamp,
     /// Files with a job under way. Nothing else may touch their data or lease them.
     pub busy: FxHashSet<Ino>,
     /// Where in the store a file last entered the phase `Writing`.
@@ -101,7 +100,6 @@ impl State {
             targets: Targets::load(&mut tables, now)?,
             // A new session and epoch fence whatever the last run still has in flight.
             pass: Pass { session: tables.new_session()?, epoch: Epoch(first_stamp.0) },
-            first_stamp,
             busy: FxHashSet::default(),
             last_unsettling: tables.store.position(),
             exclusive_grants: 0,

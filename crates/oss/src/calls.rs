@@ -59,7 +59,6 @@ impl ObjectCall for Alter {
 
     fn check(&self, role: Role) -> FsResult<()> {
         match self.how {
-            Alteration::Extend(length) => check_end(length),
             Alteration::Cut(_) => require(role == Role::Admin, FsError::AdminOnly),
             Alteration::Allocate { offset, length } | Alteration::Punch { offset, length } => {
                 check_end(offset.saturating_add(length))

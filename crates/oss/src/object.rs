@@ -158,6 +158,9 @@ impl Object {
         if let Some(time) = time {
             body.written = body.written.max(time);
         }
+        // At once, not at eviction: the next state of the object may be loaded before the last
+        // is closed, and a killed server evicts nothing.
+        body.open.file.set_modified(body.written);
         let stat = self.stat()?;
         if let Some(body) = self.body_mut() {
             (body.length, body.visible_length) = (stat.length, stat.visible_length);
@@ -238,13 +241,6 @@ impl Body {
     fn alter(&mut self, how: Alteration) -> io::Result<()> {
         let file = &self.open.file;
         match how {
-            Alteration::Extend(length) => {
-                if length > self.length {
-                    file.set_length(length)?;
-                }
-                self.visible_length = self.visible_length.max(length);
-                Ok(())
-            }
             Alteration::Cut(length) if length > self.length => Ok(()),
             // Also at the same length, which frees space that was reserved past it.
             Alteration::Cut(length) => {

@@ -55,8 +55,6 @@ pub struct Attached {
     pub session: SessionId,
     /// The MDS evicts no session until it has been silent for this long.
     pub term: Duration,
-    /// Below every stamp of this run of the MDS, and above those of earlier runs.
-    pub first_stamp: Stamp,
     /// The MDS has restarted, and waits for [`Reclaim`].
     pub must_reclaim: bool,
     pub pulse: Pulse,

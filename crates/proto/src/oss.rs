@@ -95,8 +95,6 @@ pub struct Alter {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Alteration {
-    /// Makes it at least this long, visibly.
-    Extend(u64),
     /// Makes it at most this long, durably, and never creates it. Needs the admin key.
     Cut(u64),
     /// Reserves space, and keeps the length.

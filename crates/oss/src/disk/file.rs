@@ -51,6 +51,11 @@ impl ObjectFile {
         self.0.set_len(length)
     }
 
+    /// Where this is refused, the time of the last change on this server's clock stands in.
+    pub(crate) fn set_modified(&self, time: Timestamp) {
+        let _ = self.0.set_modified(time.into());
+    }
+
     pub(crate) fn allocate(&self, range: Range<u64>) -> io::Result<()> {
         Ok(self.fallocate(FallocateFlags::empty(), range)?)
     }
@@ -105,7 +110,7 @@ impl ObjectFile {
         }
     }
 
-    /// Not `fdatasync`: the mtime stands in for the time of the last write after a restart.
+    /// Not `fdatasync`: the mtime holds the time that the last writer gave.
     pub(crate) fn sync(&self) -> io::Result<()> {
         self.0.sync_all()
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use plait_proto::oss::Alteration::{Cut, Extend};
+use plait_proto::oss::Alteration::Cut;
 use plait_proto::oss::{Destroy, ObjectRef, Write};
 use plait_proto::{Epoch, FsError, Tag, TargetId};
 
@@ -23,7 +23,7 @@ async fn a_late_copy_of_a_write_never_lands_over_newer_data() {
     let other_slot =
         Write { tag: Tag { slot: 1, ..write.tag }, ..first.plan_write(object(2), 0, 1) };
     assert_eq!(first.call(&other_slot, b"x").await.unwrap().length, 1);
-    first.alter(object(1), Extend(1)).await.unwrap();
+    first.write(object(1), 0, b"n").await.unwrap();
     assert_eq!(first.call(&write, b"old").await, Err(FsError::Superseded));
     assert_eq!(second.read(object(1), 0, 9).await.unwrap(), b"newer");
 
@@ -39,7 +39,7 @@ async fn a_write_that_failed_is_applied_when_it_is_repeated() {
     let (_dir, server, first) = rig.simple().await;
     let write = first.plan_write(ObjectRef { min_length: 2, ..object(1) }, 0, 2);
     assert_eq!(first.call(&write, b"ab").await, Err(FsError::ObjectLost(TargetId(0))));
-    rig.session(&server, &rig.key).await.alter(object(1), Extend(2)).await.unwrap();
+    rig.session(&server, &rig.key).await.write(object(1), 0, b"xx").await.unwrap();
     first.call(&write, b"ab").await.unwrap();
     assert_eq!(first.read(object(1), 0, 9).await.unwrap(), b"ab");
 }

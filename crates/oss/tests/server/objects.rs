@@ -3,7 +3,7 @@
 use std::fs;
 
 use plait_proto::mds::Heartbeat;
-use plait_proto::oss::Alteration::{Allocate, Cut, Extend, Punch};
+use plait_proto::oss::Alteration::{Allocate, Cut, Punch};
 use plait_proto::oss::{Destroy, Extent, MAX_ITEMS, ObjectRef, ObjectStat, Write};
 use plait_proto::{
     Call, FsError, MAX_FILE_BYTES, MAX_PAYLOAD_BYTES, StripeId, Tag, TargetId, Timestamp,
@@ -56,7 +56,7 @@ async fn random_calls_agree_with_a_model_and_survive_a_restart() {
         let (offset, length) = (start as u64, (end - start) as u64);
         let inside = start.min(bytes.len())..end.min(bytes.len());
         let stat = match random.u8(..20) {
-            0..7 => {
+            0..8 => {
                 let mut data = vec![0; end - start];
                 random.fill(&mut data);
                 let hidden = random.bool();
@@ -65,11 +65,6 @@ async fn random_calls_agree_with_a_model_and_survive_a_restart() {
                 *visible = if hidden { *visible } else { end.max(*visible) };
                 let write = Write { hidden, ..session.plan_write(target, offset, data.len()) };
                 session.call(&write, &data).await
-            }
-            7 => {
-                bytes.resize(bytes.len().max(start), 0);
-                *visible = start.max(*visible);
-                session.alter(target, Extend(offset)).await
             }
             8 => {
                 bytes.truncate(start);
@@ -101,7 +96,7 @@ async fn random_calls_agree_with_a_model_and_survive_a_restart() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn written_is_the_latest_time_given_and_the_mtime_after_a_restart() {
+async fn written_is_the_latest_time_given_also_after_a_restart() {
     let rig = Rig::new().await;
     let (dir, server, session) = rig.simple().await;
     let at = |seconds| Timestamp { seconds, nanos: 5 };
@@ -109,14 +104,19 @@ async fn written_is_the_latest_time_given_and_the_mtime_after_a_restart() {
     for (time, expected) in
         [(None, zero), (Some(at(9)), at(9)), (Some(at(8)), at(9)), (None, at(9))]
     {
-        let write = Write { time, ..session.plan_write(object(1), 0, 1) };
-        assert_eq!(session.call(&write, b"x").await.unwrap().written, expected);
+        let write = Write { time, ..session.plan_write(object(1), 0, 2) };
+        assert_eq!(session.call(&write, b"xy").await.unwrap().written, expected);
+        // Already on disk, where a server that is killed now, or evicts the object, finds it.
+        let mtime = fs::metadata(&object_files(&dir)[0]).unwrap().modified().unwrap();
+        assert_eq!(expected, mtime.into());
+    }
+    for how in [Allocate { offset: 0, length: MIB }, Cut(1)] {
+        assert_eq!(session.alter(object(1), how).await.unwrap().written, at(9));
     }
     server.stop().await.unwrap();
     let server = rig.serve(&[&dir]).await;
     let stat = rig.session(&server, &rig.key).await.stat(object(1), false).await.unwrap();
-    let mtime = fs::metadata(&object_files(&dir)[0]).unwrap().modified().unwrap();
-    assert_eq!(stat.written, mtime.into());
+    assert_eq!(stat.written, at(9));
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -147,7 +147,10 @@ async fn a_short_object_is_lost_and_not_a_hole() {
         let short = ObjectRef { min_length: 11, ..object(ino) };
         assert_eq!(session.read(short, 0, 4).await, Err(lost.clone()));
         assert_eq!(session.write(short, 20, b"x").await, Err(lost.clone()));
-        assert_eq!(session.alter(short, Extend(20)).await, Err(lost.clone()));
+        assert_eq!(
+            session.alter(short, Allocate { offset: 0, length: 20 }).await,
+            Err(lost.clone())
+        );
         assert!(session.stat(short, true).await.is_ok());
         assert!(session.alter(short, Cut(8)).await.is_ok());
     }
@@ -198,7 +201,7 @@ async fn malformed_calls_are_refused_and_change_nothing() {
         assert_eq!(session.call(&write, b"data").await.as_ref(), Err(error), "{write:?}");
     }
     let (offset, length) = (u64::MAX, 2);
-    for how in [Extend(u64::MAX), Allocate { offset, length }, Punch { offset, length }] {
+    for how in [Allocate { offset, length }, Punch { offset, length }] {
         assert_eq!(session.alter(one, how).await.as_ref(), Err(&large));
     }
     let objects = vec![one.id; MAX_ITEMS + 1];
