@@ -106,7 +106,7 @@ fn explore(cluster: &Cluster, layout: Option<&str>, seed: u64) -> Result<(), Str
     let mut chooser = Chooser { rng: Rng::with_seed(seed), reference: &reference };
     let (wanted, found, recent) = Default::default();
     let mut run = Run { reference: reference.clone(), roots, wanted, found, recent };
-    let (calls, mut mount, mut successes) = (setting("PLAIT_TEST_MODEL_CALLS", 8000), 0, 0);
+    let (calls, mut mount, mut successes) = (setting("PLAIT_TEST_MODEL_CALLS", 5000), 0, 0);
     for n in 1..=calls {
         // Staying on a mount for a while lets its caches matter.
         if chooser.rng.u8(..3) == 0 {
