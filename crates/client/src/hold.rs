@@ -1,6 +1,7 @@
 //! Getting a lease, and keeping it for the length of one call.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use plait_proto::mds::{Acquire, Acquired};
@@ -15,6 +16,8 @@ use crate::session::Answer;
 pub struct Hold {
     pub(crate) node: Arc<Node>,
     pub(crate) lease: Lease,
+    /// What is written under it is in the cache above too.
+    pub(crate) through_cache: bool,
     session: SessionId,
 }
 
@@ -28,7 +31,7 @@ impl Hold {
     pub(crate) fn take(node: &Arc<Node>, state: &mut State) -> Option<Self> {
         let lease = state.live_lease()?;
         state.holds += 1;
-        Some(Self { node: node.clone(), lease, session: state.session })
+        Some(Self { node: node.clone(), lease, through_cache: false, session: state.session })
     }
 
     /// As `take`, unless the lease is on its way back.
@@ -96,6 +99,11 @@ impl Client {
         Pass { session: hold.session, epoch: self.session.epoch() }
     }
 
+    /// Asked under the node's lock, so that a shutdown finds every hold that was not refused.
+    fn refuses(&self, want: &Want, state: &State) -> bool {
+        want.writes(state) && self.closing.load(SeqCst)
+    }
+
     pub(crate) async fn hold(&self, node: &Arc<Node>, mut want: Want) -> FsResult<Hold> {
         loop {
             let changed = node.changed.notified();
@@ -111,6 +119,7 @@ impl Client {
                         Next::WaitAtMost(patience)
                     }
                     (Phase::Leaving | Phase::Revoking, _) => Next::Wait,
+                    _ if self.refuses(&want, &state) => return Err(FsError::Evicted),
                     _ if self.session.trust().is_none() => Next::WaitForTrust,
                     _ if want.is_met(&state) => {
                         return Hold::take(node, &mut state).ok_or(FsError::Evicted);
@@ -162,7 +171,9 @@ impl Client {
                 if !had_exclusive && !state.void && !payload.is_empty() {
                     self.data.keep(node.ino, state, [(0, payload)]);
                 }
-                let usable = want.is_met(state) && self.session.trust().is_some();
+                let usable = want.is_met(state)
+                    && !self.refuses(&want, state)
+                    && self.session.trust().is_some();
                 if usable { Hold::take_steady(node, state) } else { None }
             })
         });

@@ -31,8 +31,8 @@ mod write;
 
 use std::ops::Deref;
 use std::pin::Pin;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Waker};
 use std::time::Duration;
@@ -146,6 +146,8 @@ pub struct Shared {
     returns: returns::Returns,
     locks: locks::Mirror,
     above: OnceLock<Arc<dyn Above>>,
+    /// Set by `shutdown`, after which nothing may be buffered.
+    closing: AtomicBool,
     counters: Counters,
     tasks: Mutex<JoinSet<()>>,
 }
@@ -177,6 +179,7 @@ impl Client {
             returns: returns::Returns::default(),
             locks: locks::Mirror::default(),
             above: OnceLock::new(),
+            closing: AtomicBool::new(false),
             counters: Counters::default(),
             tasks: Mutex::default(),
             tuning: config.tuning,
@@ -199,6 +202,7 @@ impl Client {
 
     /// Flushes and ends the session. It waits while servers are away.
     pub async fn shutdown(&self) -> FsResult<()> {
+        self.closing.store(true, SeqCst);
         let mut result = Ok(());
         for node in self.table.all() {
             let (writes, failures) = {

@@ -11,6 +11,7 @@ use tokio::sync::Notify;
 
 use crate::data_cache::FileData;
 use crate::names::Names;
+use crate::pages::Pages;
 
 pub(crate) struct Node {
     pub ino: Ino,
@@ -102,7 +103,9 @@ pub(crate) struct State {
     pub changing: Vec<Cookie>,
 
     pub data: Option<Box<FileData>>,
-    pub revoked: Option<Box<crate::pages::Revoked>>,
+    /// Set once the cache above has pages under this lease, and for a moment after earlier ones.
+    pub pages: Option<Box<Pages>>,
+    pub old_pages: Option<Box<Pages>>,
     pub written: Option<Written>,
     pub timed_flush: bool,
     pub lost_writes: bool,

@@ -1,8 +1,8 @@
 //! Pages that the cache above writes back, whole, though only some of their bytes have changed.
 //!
-//! Before Linux 6.16 a page counts as clean once its write is queued, so that write can reach us
-//! after the page was revoked, and after another node has written other bytes of it. For a moment
-//! we therefore keep what the revoked pages held, and take from a late one only what differs.
+//! The other bytes may be out of date in two ways. A write here may have gone past the page, which
+//! is dropped only afterwards. And before Linux 6.16 a page counts as clean once its write is
+//! queued, so that write can reach us after the page was revoked and another node has written to it.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -19,39 +19,69 @@ use crate::{Client, File, Hold, Position};
 
 /// Far longer than a request stays in the kernel's queue.
 const KEEP_REVOKED: Duration = Duration::from_secs(2);
+/// With more ranges than this to remember, the pages are revoked instead.
+const MAX_BYPASSED: usize = 1 << 14;
 
-pub(crate) struct Revoked {
-    pages: Extents,
-    renewed: bool,
+/// What is known of the pages of a file that have not been filled afresh since.
+#[derive(Default)]
+pub(crate) struct Pages {
+    /// Bytes that were written here, past the cache above.
+    bypassed: RangeSet<u64>,
+    /// What the file held when its pages were revoked.
+    revoked: Extents,
+    /// The pages were revoked since the timer last looked.
+    recent: bool,
 }
 
-impl Revoked {
-    /// The runs of `data` that differ from what its pages held, or that we know nothing of.
-    fn changed_by(&mut self, offset: u64, data: &Bytes) -> Vec<Range<usize>> {
-        let mut changed = RangeSet::new();
-        changed.extend((!data.is_empty()).then_some(0..data.len()));
-        for (start, old) in self.pages.known(offset..offset + data.len() as u64) {
-            let at = (start - offset) as usize;
-            let new = data.slice(at..at + old.len());
+impl Pages {
+    fn refill(&mut self, range: Range<u64>) {
+        self.revoked.remove(range.clone());
+        self.bypassed.remove(range);
+    }
+
+    /// The parts of `data` that someone may have stored to.
+    fn stores(&mut self, offset: u64, data: &Bytes) -> RangeSet<u64> {
+        let range = offset..offset + data.len() as u64;
+        let mut stores: RangeSet<u64> = self.bypassed.gaps(&range).collect();
+        for (start, old) in self.revoked.known(range) {
+            let new = data.slice((start - offset) as usize..).slice(..old.len());
             let same: Vec<_> = old.iter().zip(&new).map(|(old, new)| old == new).collect();
-            same.chunk_by(PartialEq::eq).fold(at, |at, run| {
+            let mut at = start;
+            for run in same.chunk_by(PartialEq::eq) {
+                let run_range = at..at + run.len() as u64;
+                at = run_range.end;
                 if run[0] {
-                    changed.remove(at..at + run.len());
+                    stores.remove(run_range);
                 }
-                at + run.len()
-            });
+            }
             // The page may have a second write behind this one.
-            self.pages.write(start, new);
+            self.revoked.write(start, new);
         }
-        changed.into_iter().collect()
+        stores
+    }
+}
+
+impl State {
+    /// Notes a change that the cache above has no part in. Says whether its pages should go.
+    pub(crate) fn bypass(&mut self, range: Range<u64>) -> bool {
+        if range.is_empty() {
+            return false;
+        }
+        // Pages of an earlier lease need it too: their late writes would undo this one.
+        for pages in [&mut self.pages, &mut self.old_pages].into_iter().flatten() {
+            pages.bypassed.insert(range.clone());
+        }
+        self.pages.as_ref().is_some_and(|pages| pages.bypassed.len() > MAX_BYPASSED)
     }
 }
 
 impl Hold {
     /// The cache above is getting these bytes afresh, so no older write of them is on its way.
     pub fn filling_above(&self, range: Range<u64>) {
-        if let Some(revoked) = &mut self.node.state.lock().revoked {
-            revoked.pages.remove(range);
+        let state = &mut *self.node.state.lock();
+        state.pages.get_or_insert_default().refill(range.clone());
+        if let Some(old) = &mut state.old_pages {
+            old.refill(range);
         }
     }
 }
@@ -59,52 +89,57 @@ impl Hold {
 impl Client {
     /// Writes pages back. This may be what a revocation is waiting for, so it does not wait for one.
     pub async fn write_back(&self, file: &File, offset: u64, mut data: Bytes) -> FsResult<()> {
-        let hold = self
-            .hold(&file.node, Want { patience: Some(Duration::ZERO), ..Want::EXCLUSIVE })
-            .await?;
-        let runs = {
-            let mut state = file.node.state.lock();
+        let want = Want { patience: Some(Duration::ZERO), ..Want::EXCLUSIVE };
+        let mut hold = self.hold(&file.node, want).await?;
+        hold.through_cache = true;
+        // No write may come between the choice of bytes and their writing.
+        let _io = file.node.io.write().await;
+        let stores = {
+            let state = &mut *file.node.state.lock();
             // A store to a page never extends a file, though the kernel's size may be stale.
             data.truncate(state.size().saturating_sub(offset).try_into().unwrap_or(usize::MAX));
-            match state.revoked.as_deref_mut() {
-                Some(revoked) => revoked.changed_by(offset, &self.data.metered(data.clone())),
-                None => std::iter::once(0..data.len()).collect(),
+            let whole = offset..offset + data.len() as u64;
+            let mut stores: RangeSet<u64> =
+                Some(whole).filter(|whole| !whole.is_empty()).into_iter().collect();
+            for pages in [&mut state.pages, &mut state.old_pages].into_iter().flatten() {
+                stores = &stores & &pages.stores(offset, &self.data.metered(data.clone()));
             }
+            stores
         };
-        for run in runs {
+        for Range { start, end } in stores {
             // A slice would count towards the cache as less than the buffer that it keeps alive.
-            let bytes = if run.len() == data.len() {
-                data.clone()
-            } else {
-                Bytes::copy_from_slice(&data[run.clone()])
-            };
-            self.write(file, &hold, Position::At(offset + run.start as u64), bytes, false).await?;
+            let part = &data[(start - offset) as usize..(end - offset) as usize];
+            let bytes =
+                if part.len() == data.len() { data.clone() } else { Bytes::copy_from_slice(part) };
+            self.write_behind(file, &hold, Position::At(start), bytes, false).await?;
         }
         Ok(())
     }
 
-    /// Keeps the data of a lease whose pages have just been revoked.
-    pub(crate) fn keep_revoked(&self, node: &Arc<Node>, state: &mut State, mut pages: Extents) {
-        if let Some(earlier) = &mut state.revoked {
+    /// The pages have just been revoked, when the file held `data`.
+    pub(crate) fn retire_pages(&self, node: &Arc<Node>, state: &mut State, data: Extents) {
+        let Some(mut pages) = state.pages.take().filter(|_| state.writers > 0) else { return };
+        (pages.revoked, pages.recent) = (data, true);
+        if let Some(earlier) = state.old_pages.take() {
             // What has not been filled since is still what a late write is based on.
-            pages.cover_with(std::mem::take(&mut earlier.pages));
+            pages.revoked.cover_with(earlier.revoked);
+            pages.bypassed.extend(earlier.bypassed);
         } else {
-            let node = node.clone();
-            self.runtime.spawn(async move {
-                loop {
-                    tokio::time::sleep(KEEP_REVOKED).await;
-                    let mut state = node.state.lock();
-                    let waiting = state.acquiring || state.phase != Phase::Steady;
-                    let done = |revoked: &mut Box<Revoked>| {
-                        !std::mem::take(&mut revoked.renewed) && !waiting
-                    };
-                    if state.revoked.take_if(done).is_some() {
-                        return;
-                    }
-                }
-            });
+            self.runtime.spawn(expire_old_pages(node.clone()));
         }
-        state.revoked = Some(Box::new(Revoked { pages, renewed: true }));
+        state.old_pages = Some(pages);
+    }
+}
+
+async fn expire_old_pages(node: Arc<Node>) {
+    loop {
+        tokio::time::sleep(KEEP_REVOKED).await;
+        let mut state = node.state.lock();
+        let waiting = state.acquiring || state.phase != Phase::Steady;
+        let done = |pages: &mut Box<Pages>| !std::mem::take(&mut pages.recent) && !waiting;
+        if state.old_pages.take_if(done).is_some() {
+            return;
+        }
     }
 }
 
@@ -112,11 +147,24 @@ impl Client {
 mod tests {
     use super::*;
 
+    fn stores(pages: &mut Pages, data: &'static str) -> Vec<Range<u64>> {
+        pages.stores(100, &data.into()).into_iter().collect()
+    }
+
     #[test]
     fn a_late_page_brings_only_what_it_changed() {
-        let mut revoked = Revoked { pages: Extents::default(), renewed: true };
-        revoked.pages.write(100, "abcdef".into());
-        assert_eq!(revoked.changed_by(100, &"aXYdef??".into()), [1..3, 6..8]);
-        assert_eq!(revoked.changed_by(100, &"abYdef??".into()), [1..2, 6..8]);
+        let mut pages = Pages::default();
+        pages.revoked.write(100, "abcdef".into());
+        assert_eq!(stores(&mut pages, "aXYdef??"), [101..103, 106..108]);
+        assert_eq!(stores(&mut pages, "abYdef??"), [101..102, 106..108]);
+    }
+
+    #[test]
+    fn a_page_does_not_undo_a_write_that_went_past_it() {
+        let mut pages = Pages::default();
+        pages.bypassed.extend([102..104, 106..107]);
+        assert_eq!(stores(&mut pages, "abcdefgh"), [100..102, 104..106, 107..108]);
+        pages.refill(100..105);
+        assert_eq!(stores(&mut pages, "abcdefgh"), [100..106, 107..108]);
     }
 }

@@ -3,7 +3,6 @@
 use std::ops::Range;
 use std::time::Instant;
 
-use bytes::Bytes;
 use plait_proto::change::{Commit, Op};
 use plait_proto::oss::{Alter, Alteration, Seek};
 use plait_proto::{FsError, FsResult, INLINE_BYTES, Lease, MAX_FILE_BYTES, Stripe};
@@ -91,7 +90,7 @@ impl Client {
         let writer = if how.zero { Writer::Append } else { Writer::Plain };
         let hold = self.hold_to_write(file, writer, drop_setid).await?;
         let node = &hold.node;
-        let io = node.io.write().await;
+        let _io = node.io.write().await;
         self.flush_all(node).await;
         if how.reserve && range.end > INLINE_BYTES && self.shared_state(&hold).0.is_none() {
             let _turn = node.committing.lock().await;
@@ -102,7 +101,9 @@ impl Client {
             if how.zero {
                 let punch = |offset, length| Alteration::Punch { offset, length };
                 let punched = self.alter_objects(&hold, &striped, range.clone(), punch).await;
-                node.state.lock().file_data().extents.remove(range.clone());
+                let mut state = node.state.lock();
+                state.file_data().extents.remove(range.clone());
+                state.bypass(range.clone());
                 punched?;
             }
             if how.reserve {
@@ -110,17 +111,9 @@ impl Client {
                 self.alter_objects(&hold, &striped, range.clone(), reserve).await?;
             }
         } else if how.zero {
-            drop(io);
             let stored = size.min(INLINE_BYTES);
             for (offset, bytes) in zeros(range.start.min(stored)..range.end.min(stored)) {
-                self.write(
-                    file,
-                    &hold,
-                    Position::At(offset),
-                    Bytes::copy_from_slice(&bytes),
-                    false,
-                )
-                .await?;
+                self.write_behind(file, &hold, Position::At(offset), bytes, false).await?;
             }
         }
         self.extend(&hold, if how.extend { range.end } else { 0 }).await?;

@@ -63,13 +63,13 @@ impl Client {
 
     async fn leave(&self, node: &Arc<Node>) {
         loop {
-            let was_mapped = self.revoke_above(node).await;
+            self.revoke_above(node).await;
             self.flush_all(node).await;
             let lost_writes = {
                 // Nothing that the timer began may outlive the lease.
                 let _turn = node.committing.lock().await;
                 let mut state = node.state.lock();
-                self.forget(node, &mut state, was_mapped);
+                self.forget(node, &mut state);
                 let holding = state.report(node.ino);
                 // Queued under the lock, so that reports on one inode keep their order.
                 self.returns.send(holding, std::mem::take(&mut state.recalled));
@@ -87,11 +87,10 @@ impl Client {
         node.changed.notify_waiters();
     }
 
-    /// Returns with no hold left, and nothing cached above. Says whether any data was.
-    async fn revoke_above(&self, node: &Node) -> bool {
+    /// Returns with no hold left, and nothing cached above.
+    async fn revoke_above(&self, node: &Node) {
         node.wait_until(|state| state.holds == 0).await;
-        let Some(above) = self.above.get() else { return false };
-        let had_data = above.has_data(node.ino);
+        let Some(above) = self.above.get() else { return };
         loop {
             node.state.lock().phase = Phase::Revoking;
             node.changed.notify_waiters();
@@ -99,24 +98,20 @@ impl Client {
             node.state.lock().phase = Phase::Leaving;
             node.wait_until(|state| state.holds == 0).await;
             if !above.has_data(node.ino) {
-                return had_data;
+                return;
             }
         }
     }
 
-    fn forget(&self, node: &Arc<Node>, state: &mut State, was_mapped: bool) {
+    fn forget(&self, node: &Arc<Node>, state: &mut State) {
         if state.written.take().is_some() {
             self.data.unflushed.lock().remove(&node.ino);
             if !std::mem::replace(&mut state.lost_writes, true) {
                 state.fail(FsError::Evicted);
             }
         }
-        if let Some(data) = state.data.take() {
-            self.data.discard(&data);
-            if was_mapped && state.writers > 0 {
-                self.keep_revoked(node, state, data.extents);
-            }
-        }
+        let data = state.data.take().inspect(|data| self.data.discard(data));
+        self.retire_pages(node, state, data.map(|data| data.extents).unwrap_or_default());
         state.names = Names::default();
         state.floor = state.floor.max(state.grant);
         (state.lease, state.void) = (None, false);

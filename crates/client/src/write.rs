@@ -52,7 +52,9 @@ impl Client {
             Writer::Append => Want::EXCLUSIVE,
             Writer::ThroughCache => Want::EXCLUSIVE.blocking_above(),
         };
-        self.hold_unprivileged(file, want, drop_setid).await
+        let mut hold = self.hold_unprivileged(file, want, drop_setid).await?;
+        hold.through_cache = writer == Writer::ThroughCache;
+        Ok(hold)
     }
 
     pub(crate) async fn hold_unprivileged(
@@ -94,7 +96,10 @@ impl Client {
         uncached: bool,
     ) -> FsResult<u64> {
         match (hold.lease, position) {
-            (Lease::Exclusive, _) => self.write_behind(file, hold, position, data, uncached).await,
+            (Lease::Exclusive, _) => {
+                let _io = hold.node.io.read().await;
+                self.write_behind(file, hold, position, data, uncached).await
+            }
             (Lease::Direct, Position::At(offset)) => {
                 Box::pin(self.write_shared(hold, offset, data)).await.map(|()| offset)
             }
@@ -129,7 +134,8 @@ impl Client {
         }
     }
 
-    async fn write_behind(
+    /// The caller has the node's `io` lock.
+    pub(crate) async fn write_behind(
         &self,
         file: &File,
         hold: &Hold,
@@ -138,12 +144,11 @@ impl Client {
         uncached: bool,
     ) -> FsResult<u64> {
         let (node, cache, length) = (&hold.node, &self.data, data.len() as u64);
-        let _io = node.io.read().await;
         let behind = !uncached && self.reserve(length).await;
         if !behind {
             cache.unlanded.fetch_add(length, Relaxed);
         }
-        let (range, full) = {
+        let (range, full, overgrown) = {
             let mut state = node.state.lock();
             let offset = if let Position::At(offset) = position { offset } else { state.size() };
             let range = span(offset, &data).inspect_err(|_| cache.release(length))?;
@@ -154,6 +159,7 @@ impl Client {
                 cache.unflushed.lock().insert(node.ino, (node.clone(), Instant::now()));
             }
             state.wrote(range.end);
+            let overgrown = !hold.through_cache && state.bypass(range.clone());
             let file = state.file_data();
             let fresh: u64 = file.dirty.gaps(&range).map(|gap| gap.end - gap.start).sum();
             file.extents.write(offset, cache.metered(data));
@@ -166,8 +172,11 @@ impl Client {
             // The chunks that this write has completed need not wait for more.
             let chunks = offset / CHUNK_BYTES * CHUNK_BYTES..range.end / CHUNK_BYTES * CHUNK_BYTES;
             let run = file.dirty.get(&offset).map_or(offset, |run| run.start);
-            (range, chunks.start.max(run.next_multiple_of(CHUNK_BYTES))..chunks.end)
+            (range, chunks.start.max(run.next_multiple_of(CHUNK_BYTES))..chunks.end, overgrown)
         };
+        if overgrown {
+            self.surrender(node);
+        }
         self.trim_data();
         if !behind {
             Box::pin(self.flush_range(node, range.clone())).await;
@@ -184,7 +193,11 @@ impl Client {
 
     async fn write_shared(&self, hold: &Hold, offset: u64, data: Bytes) -> FsResult<()> {
         let (ino, range) = (hold.node.ino, span(offset, &data)?);
-        let time = hold.node.state.lock().write_time();
+        let time = {
+            let mut state = hold.node.state.lock();
+            state.bypass(range.clone());
+            state.write_time()
+        };
         let (file, known) = loop {
             if let (Some(file), known) = self.shared_state(hold) {
                 break (file, known);

@@ -206,10 +206,6 @@ impl Fs {
             (_, true) => Writer::Append,
             _ => Writer::Plain,
         };
-        if !through_cache {
-            // A dirty page must not land on top of this write later.
-            self.kernel.bypassing(ino, span(offset)).await;
-        }
         let drop_setid =
             self.drops_setid(caller, kind.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID));
         let mut patient = true;
