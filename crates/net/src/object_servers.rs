@@ -82,10 +82,30 @@ impl ObjectServers {
                 }
                 Err(CallError::Remote(FsError::Busy | FsError::UnknownTarget(_))) => {}
                 Err(CallError::Remote(error)) => return Err(error),
+                Err(CallError::Link(NetError::RdmaFull)) => self.hang_up_on_one(),
                 Err(CallError::Link(_)) => {}
             }
             sleep(back_off).await;
             back_off = MAX_BACK_OFF.min(back_off * 2);
+        }
+    }
+
+    /// Makes room for another connection. The one let go closes when its calls have ended.
+    fn hang_up_on_one(&self) {
+        let servers = self.servers.read();
+        let opened = |server: &Server| {
+            let rails = server.rails.lock();
+            rails
+                .iter()
+                .filter(|rail| rail.live().is_some())
+                .find_map(|rail| Some(rail.last.as_ref()?.1))
+        };
+        let oldest = servers
+            .values()
+            .filter_map(|server| Some((opened(server)?, server)))
+            .min_by_key(|(when, _)| *when);
+        if let Some((_, server)) = oldest {
+            server.rails.lock().iter_mut().for_each(|rail| rail.last = None);
         }
     }
 

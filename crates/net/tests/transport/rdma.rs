@@ -2,7 +2,8 @@
 
 use std::process::Command;
 
-use plait_net::{Key, NetConfig, NetError, Network, Transport, Wire};
+use plait_net::{Key, NetConfig, NetError, Network, ObjectServers, TargetMap, Transport, Wire};
+use plait_proto::TargetId;
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
@@ -237,5 +238,32 @@ fn a_low_memlock_limit_is_named_and_the_usual_one_is_enough() {
         limit(64 << 10).unwrap();
         let refusal = late.connect(&server.names(), None, &server.key, None).await.unwrap_err();
         assert!(matches!(refusal, NetError::Memlock { limit_bytes: 65536, .. }), "{refusal}");
+    });
+}
+
+#[test]
+#[ignore = "needs tests/rdma-vm"]
+fn a_client_short_of_memory_still_reaches_every_server() {
+    struct Each(Vec<Vec<String>>);
+
+    impl TargetMap for Each {
+        fn addresses(&self, target: TargetId) -> Option<Vec<String>> {
+            self.0.get(target.0 as usize).cloned()
+        }
+    }
+
+    run(async {
+        // The least memory has room for 14 connections.
+        let (net, key, mut servers) = (network(), Key::generate().unwrap(), Vec::new());
+        for _ in 0..18 {
+            servers.push(Server::on(net.clone(), &rails()[..1], key.clone()).await);
+        }
+        let map = std::sync::Arc::new(Each(servers.iter().map(Server::names).collect()));
+        let short = Network::new(with_memory(LEAST_MEMORY)).unwrap();
+        let client = ObjectServers::new(short, FS, key.client(), map);
+        for target in (0..18).chain([0]) {
+            let put = client.call(TargetId(target), &Put(1, 100), &[pattern(1, 100)]).await;
+            assert!(put.unwrap().0);
+        }
     });
 }
