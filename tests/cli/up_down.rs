@@ -272,3 +272,36 @@ fn down_copes_with_dead_frozen_and_wedged_daemons() {
     assert_stopped(&cluster, &pids);
     stuck.wait();
 }
+
+#[test]
+fn down_revives_the_servers_for_a_mount_that_is_already_stopping() {
+    let cluster = cluster().options("flush_after=1h").start();
+    let (writer, data) = unflushed(&cluster);
+    let _writer = writer.spawn();
+    await_dirty(&cluster);
+    script(&cluster, "kill -KILL $(cat run/oss*.pid); kill $(cat run/mnt0.pid)").ok();
+    cluster.down();
+    cluster.up();
+    assert!(fs::read(cluster.mount(0).join("open")).unwrap() == data);
+}
+
+#[test]
+fn down_keeps_every_write_that_a_busy_mount_acknowledged() {
+    let cluster = cluster().options("flush_after=1h").start();
+    let write = r#"exec 3>mnt0/log; n=0; while echo "$((++n))" >&3; do echo "$n"; done"#;
+    let writer = script(&cluster, write).spawn();
+    plait_harness::eventually("the writer", 60, || writer.stdout().lines().count() > 100);
+    cluster.down();
+    let acknowledged = writer.wait().ok();
+    cluster.up();
+    assert!(fs::read_to_string(cluster.mount(0).join("log")).unwrap().starts_with(&acknowledged));
+}
+
+#[test]
+fn down_says_so_when_a_mount_made_by_hand_is_in_use() {
+    let cluster = cluster().start();
+    let _writer = unflushed(&cluster).0.spawn();
+    plait_harness::eventually("the open", 60, || cluster.mount(0).join("open").exists());
+    fs::remove_file(cluster.dir().join("run/mnt0.pid")).unwrap();
+    refused(script(&cluster, "plait down ."), &["mnt0 was mounted by hand and is in use"]);
+}

@@ -125,7 +125,7 @@ impl Process {
         pending.is_some_and(|mask| mask >> (signal.as_raw() - 1) & 1 == 1)
     }
 
-    fn is_doomed(&self) -> bool {
+    pub(crate) fn is_doomed(&self) -> bool {
         self.is_zombie() || self.has_pending(Signal::KILL)
     }
 

@@ -34,7 +34,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     for &part in &parts {
         if let Some(process) = cluster.process(part)? {
             process.signal(Signal::CONT)?;
-            may_flush |= matches!(part, Part::Mount(_)) && process.is_serving();
+            may_flush |= matches!(part, Part::Mount(_)) && !process.is_doomed();
         }
     }
     if may_flush && let Err(error) = revive_servers(&cluster, timeout) {

@@ -16,6 +16,7 @@ use plait_net::Transport;
 use rustix::process::Signal;
 
 use crate::config::{Config, Up};
+use crate::control::{self, Health};
 use crate::daemon::Starting;
 use crate::daemon::pid_file::{self, DYING, Process};
 use crate::mount::table;
@@ -170,7 +171,7 @@ impl Cluster {
         };
         let mut fault = None;
         if let Some(process) = self.process(part)? {
-            let was_serving = process.is_serving();
+            let could_flush = !process.is_doomed();
             process.signal(Signal::TERM)?;
             process.signal(Signal::CONT)?;
             if !process.wait(Instant::now() + timeout) {
@@ -181,9 +182,15 @@ impl Cluster {
                     "{part} is stuck in the kernel, and outlives SIGKILL; see `dmesg`"
                 );
                 fault = Some("did not stop in time, and was killed");
-            } else if was_serving && self.pid_file(part).exists() {
+            } else if could_flush && self.pid_file(part).exists() {
                 fault = Some("did not stop cleanly");
             }
+        } else if let Some(entry) = table::plait_at(&self.home(part))?
+            && !matches!(control::probe(&entry.point, DYING), Health::Dead)
+            // It was mounted by hand. If it is not busy, its files are closed and so flushed.
+            && entry.unmount(false).is_err()
+        {
+            fault = Some("was mounted by hand and is in use");
         }
         remove_mount()?;
         pid_file::remove(&self.pid_file(part))
