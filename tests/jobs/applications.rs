@@ -16,10 +16,6 @@ fn an_mpi_job_shares_one_file() {
     if !(require_tool("mpicc") && require_tool("mpirun")) {
         return;
     }
-    if rdma_address().is_some() {
-        // Open MPI refuses the name "(none)" that a bare guest has.
-        rustix::system::sethostname(b"localhost").unwrap();
-    }
     let cluster = wire::across_a_link(cluster()).start();
     let records = scaled(100, 10);
     let file_bytes = (3 * 4 * records * 47_008) as u64;

@@ -36,7 +36,8 @@ struct Sessions {
 /// The newest request seen on a slot.
 struct Latest {
     sequence: u64,
-    applied: bool,
+    /// Once it is final. The caller has acted on a failure too, so a late copy must not succeed.
+    outcome: Option<FsResult<()>>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -114,7 +115,7 @@ impl Fence {
         if self.shard(session).roster.admits(session) { Ok(()) } else { Err(FsError::Evicted) }
     }
 
-    /// Judges a change. The caller holds the object's lock until [`Fence::applied`], which keeps
+    /// Judges a change. The caller holds the object's lock until [`Fence::finish`], which keeps
     /// two copies of one request apart.
     pub(crate) fn begin(&self, session: SessionId, tag: Tag) -> FsResult<Verdict> {
         if tag.slot >= Tag::SLOTS {
@@ -130,21 +131,26 @@ impl Fence {
         let slots = shard.slots.entry(session).or_default();
         match slots.get(&tag.slot) {
             Some(latest) if tag.sequence < latest.sequence => Err(FsError::Superseded),
-            Some(latest) if tag.sequence == latest.sequence && latest.applied => {
-                Ok(Verdict::AlreadyApplied)
+            Some(Latest { sequence, outcome: Some(outcome) }) if *sequence == tag.sequence => {
+                outcome.clone().map(|()| Verdict::AlreadyApplied)
             }
             _ => {
-                slots.insert(tag.slot, Latest { sequence: tag.sequence, applied: false });
+                slots.insert(tag.slot, Latest { sequence: tag.sequence, outcome: None });
                 Ok(Verdict::Apply)
             }
         }
     }
 
-    pub(crate) fn applied(&self, session: SessionId, tag: Tag) {
+    /// Records what repeats of the request get. After `Busy`, they are tried afresh.
+    pub(crate) fn finish<T>(&self, session: SessionId, tag: Tag, result: &FsResult<T>) {
         let mut shard = self.shard(session);
         let latest = shard.slots.get_mut(&session).and_then(|slots| slots.get_mut(&tag.slot));
         if let Some(latest) = latest.filter(|latest| latest.sequence == tag.sequence) {
-            latest.applied = true;
+            latest.outcome = match result {
+                Ok(_) => Some(Ok(())),
+                Err(FsError::Busy) => None,
+                Err(error) => Some(Err(error.clone())),
+            };
         }
     }
 }
@@ -164,9 +170,19 @@ mod tests {
         let fence = Fence::new();
         assert_eq!(fence.begin(ONE, tag(1)), Ok(Verdict::Apply));
         assert_eq!(fence.begin(ONE, tag(2)), Ok(Verdict::Apply));
-        fence.applied(ONE, tag(1));
+        fence.finish(ONE, tag(1), &Ok(()));
         assert_eq!(fence.begin(ONE, tag(2)), Ok(Verdict::Apply));
         assert_eq!(fence.begin(ONE, tag(1)), Err(FsError::Superseded));
+    }
+
+    #[test]
+    fn only_a_busy_request_is_tried_again() {
+        let fence = Fence::new();
+        for error in [FsError::Busy, FsError::NoSpace] {
+            assert_eq!(fence.begin(ONE, tag(1)), Ok(Verdict::Apply));
+            fence.finish::<()>(ONE, tag(1), &Err(error));
+        }
+        assert_eq!(fence.begin(ONE, tag(1)), Err(FsError::NoSpace));
     }
 
     #[test]
@@ -174,7 +190,7 @@ mod tests {
         let fence = Fence::new();
         fence.begin(ONE, tag(1)).unwrap();
         fence.install(Roster { epoch: Epoch(2), live: vec![], horizon: SessionId(2) });
-        fence.applied(ONE, tag(1));
+        fence.finish(ONE, tag(1), &Ok(()));
         assert!(fence.shard(ONE).slots.is_empty());
         fence.install(Roster { epoch: Epoch(1), live: vec![ONE], horizon: SessionId(2) });
         assert_eq!(fence.admit(ONE), Err(FsError::Evicted));

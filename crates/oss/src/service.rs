@@ -18,7 +18,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use crate::calls::ObjectCall;
 use crate::fence::{Fence, Verdict};
-use crate::object::{Edit, Object, Open};
+use crate::object::{Edit, Object};
 use crate::target::Target;
 
 /// Copying or checksumming up to this much costs less than waking another thread to do it.
@@ -95,6 +95,16 @@ impl Visit {
         self.target.clone().io.spawn(move || work(&self));
     }
 
+    /// Runs `work` on a disk thread, for a request that has more to do after it.
+    async fn await_disk<T: Send + 'static>(
+        self,
+        work: impl FnOnce(&Self) -> FsResult<T> + Send + 'static,
+    ) -> FsResult<(Self, T)> {
+        let target = self.target.clone();
+        let done = target.io.run(move || work(&self).map(|found| (self, found)));
+        done.await.unwrap_or(Err(FsError::Busy))
+    }
+
     /// Checks, under the object's lock, that the caller may look at it.
     fn inspect(&self, object: &Object, wanted: &ObjectRef) -> FsResult<()> {
         self.fence.admit(self.pass.session)?;
@@ -111,13 +121,15 @@ impl Visit {
         time: Option<Timestamp>,
     ) -> FsResult<ObjectStat> {
         let verdict = self.fence.begin(self.pass.session, tag)?;
-        self.target.load(object, wanted)?;
+        let loaded = self.target.load(object, wanted);
         let blame = self.target.blame(wanted.id);
         if verdict == Verdict::AlreadyApplied {
-            return object.stat().map_err(blame);
+            return loaded.and_then(|()| object.stat().map_err(blame));
         }
-        let stat = object.edit(&self.target.store, edit, time).map_err(blame)?;
-        self.fence.applied(self.pass.session, tag);
+        let result =
+            loaded.and_then(|()| object.edit(&self.target.store, edit, time).map_err(blame));
+        self.fence.finish(self.pass.session, tag, &result);
+        let stat = result?;
         if stat.length == 0 && matches!(edit, Edit::Alter(Alteration::Cut(_))) {
             self.target.forgive(wanted.id);
         }
@@ -166,8 +178,7 @@ impl Visit {
 
     async fn alter(self, request: Request, call: Alter) {
         let Alter { tag, object: wanted, how, time, .. } = call;
-        let handle = or_fail!(request, self.target.object(wanted.id));
-        let mut object = handle.clone().write_owned().await;
+        let mut object = or_fail!(request, self.target.object(wanted.id)).write_owned().await;
         if !matches!(how, Alteration::Cut(_)) {
             return self.on_disk(move |visit| {
                 let result = visit.edit(&mut object, &wanted, tag, &Edit::Alter(how), time);
@@ -175,14 +186,20 @@ impl Visit {
                 request.reply::<Alter>(result);
             });
         }
-        // A repeat syncs too, so it succeeds only if the first did.
         let wanted = ObjectRef { min_length: 0, ..wanted };
-        self.durably::<Alter>(request, wanted, move |visit| {
-            let stat = visit.edit(&mut object, &wanted, tag, &Edit::Alter(how), time)?;
-            Ok((stat, object.open().cloned()))
-        })
-        .await;
-        drop(handle);
+        let cut = self.await_disk(move |visit| {
+            Ok((visit.edit(&mut object, &wanted, tag, &Edit::Alter(how), time)?, object))
+        });
+        let (visit, (stat, object)) = or_fail!(request, cut.await);
+        // Still under the lock, so a repeat finds the outcome of the sync. An earlier failure
+        // does not count: it says nothing of this cut, and the file could never be shrunk.
+        let synced = match object.open().cloned() {
+            Some(open) => visit.target.sync(wanted.id, open).await,
+            None => Ok(()),
+        };
+        visit.fence.finish(visit.pass.session, tag, &synced);
+        drop(object);
+        request.reply::<Alter>(synced.map(|()| stat));
     }
 
     async fn stat(self, request: Request, call: Stat) {
@@ -193,29 +210,19 @@ impl Visit {
             visit.inspect(&object, &wanted)?;
             Ok((object.stat().map_err(visit.target.blame(wanted.id))?, object.open().cloned()))
         };
-        if call.sync {
-            self.durably::<Stat>(request, wanted, look).await;
-        } else {
-            self.on_disk(move |visit| request.reply::<Stat>(look(visit).map(|(stat, _)| stat)));
+        if !call.sync {
+            return self
+                .on_disk(move |visit| request.reply::<Stat>(look(visit).map(|(stat, _)| stat)));
+        }
+        // The sync begins after `look` has let go of the object, so writes go on meanwhile, and
+        // the answer does not count them.
+        let (visit, (stat, open)) = or_fail!(request, self.await_disk(look).await);
+        if let Some(open) = open {
+            or_fail!(request, visit.target.sync(wanted.id, open).await);
+            or_fail!(request, visit.target.check_not_failed(wanted.id));
         }
         drop(handle);
-    }
-
-    /// Answers with what `work` found, once that is durable. The sync begins after `work` has
-    /// let go of the object, so writes go on meanwhile, and the answer does not count them.
-    async fn durably<C: Call<Reply = ObjectStat>>(
-        self,
-        request: Request,
-        wanted: ObjectRef,
-        work: impl FnOnce(&Self) -> FsResult<(ObjectStat, Option<Arc<Open>>)> + Send + 'static,
-    ) {
-        let target = self.target.clone();
-        let done = target.io.run(move || work(&self).map(|found| (self, found))).await;
-        let (_visit, (stat, open)) = or_fail!(request, done.unwrap_or(Err(FsError::Busy)));
-        if let Some(open) = open {
-            or_fail!(request, target.sync(wanted.id, open).await);
-        }
-        request.reply::<C>(Ok(stat));
+        request.reply::<Stat>(Ok(stat));
     }
 
     async fn seek(self, request: Request, call: Seek) {

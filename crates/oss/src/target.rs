@@ -120,7 +120,6 @@ impl Target {
     pub(crate) async fn sync(self: &Arc<Self>, id: ObjectId, open: Arc<Open>) -> FsResult<()> {
         let wanted = open.changes.load(Ordering::Acquire);
         let mut synced = open.synced.clone().lock_owned().await;
-        self.check_not_failed(id)?;
         if *synced >= wanted {
             return Ok(());
         }
@@ -142,7 +141,8 @@ impl Target {
         Ok(())
     }
 
-    fn check_not_failed(&self, id: ObjectId) -> FsResult<()> {
+    /// Asked after a sync, which has by then waited for any other that could fail.
+    pub(crate) fn check_not_failed(&self, id: ObjectId) -> FsResult<()> {
         let failed = self.failed.lock();
         match failed.get(&id) {
             Some(error) => Err(error.clone()),
@@ -155,7 +155,10 @@ impl Target {
         let path = self.store.path_of(id);
         tracing::error!("{}: a sync failed, so recent writes may be lost: {error}", path.display());
         let error = self.blame(id)(error);
-        self.failed.lock().insert(id, error.clone());
+        let mut failed = self.failed.lock();
+        if failed.len() < MAX_FAILED_OBJECTS {
+            failed.insert(id, error.clone());
+        }
         error
     }
 

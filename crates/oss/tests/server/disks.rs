@@ -40,14 +40,13 @@ async fn a_full_target_says_so_and_recovers() {
     for n in 0..3 {
         session.write(object(1), n * MIB as u64, &data).await.unwrap();
     }
-    let write = session.plan_write(object(2), 0, MIB);
-    assert_eq!(session.call(&write, &data).await, Err(FsError::NoSpace));
+    assert_eq!(session.write(object(2), 0, &data).await, Err(FsError::NoSpace));
     assert_eq!(session.stat(object(2), false).await.unwrap().visible_length, 0);
     rig.await_targets(|targets| targets[0].space.available_bytes == 0).await;
 
     let destroy = Destroy { pass: session.pass, target: TargetId(0), objects: vec![object(1).id] };
     session.call(&destroy, &[]).await.unwrap();
-    assert_eq!(session.call(&write, &data).await.unwrap().visible_length, MIB as u64);
+    assert_eq!(session.write(object(2), 0, &data).await.unwrap().visible_length, MIB as u64);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -95,6 +94,8 @@ async fn a_failed_sync_is_never_retried_into_a_success() {
     let error = session.stat(object(1), true).await.unwrap_err();
     fs::remove_file(ballast).unwrap();
     session.write(object(1), 0, b"more").await.unwrap();
+    assert_eq!(session.stat(object(1), true).await, Err(error.clone()));
+    assert_eq!(session.alter(object(1), Cut(5)).await.unwrap().length, 5);
     assert_eq!(session.stat(object(1), true).await, Err(error));
 
     session.write(object(2), 0, b"another object").await.unwrap();

@@ -34,14 +34,14 @@ async fn a_late_copy_of_a_write_never_lands_over_newer_data() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_write_that_failed_is_applied_when_it_is_repeated() {
+async fn a_late_copy_of_a_write_that_failed_fails_too() {
     let rig = Rig::new().await;
     let (_dir, server, first) = rig.simple().await;
     let write = first.plan_write(ObjectRef { min_length: 2, ..object(1) }, 0, 2);
     assert_eq!(first.call(&write, b"ab").await, Err(FsError::ObjectLost(TargetId(0))));
     rig.session(&server, &rig.key).await.write(object(1), 0, b"xx").await.unwrap();
-    first.call(&write, b"ab").await.unwrap();
-    assert_eq!(first.read(object(1), 0, 9).await.unwrap(), b"ab");
+    assert_eq!(first.call(&write, b"ab").await, Err(FsError::ObjectLost(TargetId(0))));
+    assert_eq!(first.read(object(1), 0, 9).await.unwrap(), b"xx");
 }
 
 #[tokio::test(flavor = "multi_thread")]
