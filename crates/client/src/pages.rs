@@ -76,6 +76,11 @@ impl State {
 }
 
 impl Hold {
+    /// What is written under this hold is in the pages above too.
+    pub fn mark_cached_above(&mut self) {
+        self.through_cache = true;
+    }
+
     /// The cache above is getting these bytes afresh, so no older write of them is on its way.
     pub fn filling_above(&self, range: Range<u64>) {
         let state = &mut *self.node.state.lock();
@@ -91,7 +96,7 @@ impl Client {
     pub async fn write_back(&self, file: &File, offset: u64, mut data: Bytes) -> FsResult<()> {
         let want = Want { patience: Some(Duration::ZERO), ..Want::EXCLUSIVE };
         let mut hold = self.hold(&file.node, want).await?;
-        hold.through_cache = true;
+        hold.mark_cached_above();
         // No write may come between the choice of bytes and their writing.
         let _io = file.node.io.write().await;
         let stores = {

@@ -52,9 +52,7 @@ impl Client {
             Writer::Append => Want::EXCLUSIVE,
             Writer::ThroughCache => Want::EXCLUSIVE.blocking_above(),
         };
-        let mut hold = self.hold_unprivileged(file, want, drop_setid).await?;
-        hold.through_cache = writer == Writer::ThroughCache;
-        Ok(hold)
+        self.hold_unprivileged(file, want, drop_setid).await
     }
 
     pub(crate) async fn hold_unprivileged(

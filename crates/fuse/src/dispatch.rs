@@ -379,10 +379,7 @@ impl Filesystem for Dispatcher {
             flags: flags.0,
         };
         let work = async move |fs: Arc<Fs>| fs.write(caller, &*fs.handles.get(fh)?, request).await;
-        self.0.serve(req, reply, work, |fs, reply, written| {
-            reply.written(written.length);
-            fs.drop_stale(written.stale);
-        });
+        self.0.serve(req, reply, work, |_, reply, length| reply.written(length));
     }
 
     fn flush(

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use fuser::{FallocateFlags, FileHandle, FopenFlags, RequestId, WriteFlags};
@@ -19,6 +20,9 @@ const OPEN_FOR_EXEC: i32 = 0x20;
 /// One `copy_file_range` does no more than this, so that it can be interrupted.
 const MAX_COPY_BYTES: u64 = 64 << 20;
 
+/// A page that a write has locked cannot be dropped until the write is answered. Such a page is
+/// not stale, and it goes afterwards.
+const LOCKED_PAGE_PATIENCE: Duration = Duration::from_millis(200);
 const WHOLE_FILE: Range<u64> = 0..MAX_FILE_BYTES;
 
 /// How a file is being opened.
@@ -100,11 +104,6 @@ pub(crate) struct WriteRequest {
     pub data: Bytes,
     pub kind: WriteFlags,
     pub flags: i32,
-}
-
-pub(crate) struct Written {
-    pub length: u32,
-    pub stale: Stale,
 }
 
 impl Fs {
@@ -190,14 +189,14 @@ impl Fs {
         caller: Caller,
         open: &Open,
         request: WriteRequest,
-    ) -> FsResult<Written> {
+    ) -> FsResult<u32> {
         let WriteRequest { id, offset, data, kind, flags } = request;
         let (file, length) = (open.file()?, data.len() as u32);
         let (ino, span) = (file.ino(), |start: u64| start..start + u64::from(length));
         if kind.contains(WriteFlags::FUSE_WRITE_CACHE) {
             self.client.write_back(file, offset, data).await?;
             self.kernel.attr_changed(ino);
-            return Ok(Written { length, stale: None });
+            return Ok(length);
         }
         let (append, uncached) = (flags & libc::O_APPEND != 0, flags & libc::O_DIRECT != 0);
         let through_cache = open.cached && !uncached;
@@ -209,7 +208,7 @@ impl Fs {
         let drop_setid =
             self.drops_setid(caller, kind.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID));
         let mut patient = true;
-        let (turn, hold) = loop {
+        let (turn, mut hold) = loop {
             let turn = if append { Some(open.appends.turn(offset, id).await?) } else { None };
             let hold = self.client.hold_to_write(file, writer, drop_setid).await?;
             let early = turn.as_ref().is_some_and(|turn| !turn.follows && offset > hold.size());
@@ -219,7 +218,12 @@ impl Fs {
             drop((turn, hold));
             Box::pin(open.appends.predecessor(offset)).await;
         };
-        let suspect = through_cache && self.kernel.writing_through(ino, span(offset), &hold);
+        // The kernel puts an append in its pages where it believes the end to be.
+        let bypasses =
+            !through_cache || self.kernel.writing_through(ino, span(offset), &hold) || append;
+        if !bypasses {
+            hold.mark_cached_above();
+        }
         // The kernel's idea of the end is stale if another node has appended.
         let position = if append { Position::End } else { Position::At(offset) };
         let at = self.client.write(file, &hold, position, data, uncached).await?;
@@ -232,10 +236,11 @@ impl Fs {
             if flags & libc::O_DSYNC != 0 {
                 Box::pin(self.client.fsync(file)).await?;
             }
+        } else if bypasses {
+            let dropped = self.kernel.bypassing(ino, offset.min(at)..span(offset.max(at)).end);
+            drop(tokio::time::timeout(LOCKED_PAGE_PATIENCE, dropped).await);
         }
-        let misplaced = through_cache && at != offset;
-        let stale = (suspect || misplaced).then(|| (ino, offset.min(at)..span(offset.max(at)).end));
-        Ok(Written { length, stale })
+        Ok(length)
     }
 
     pub(crate) fn drop_stale(&self, stale: Stale) {

@@ -160,16 +160,15 @@ impl Kernel {
 
     /// Notes a write that came through the page cache, which keeps the pages that it covers whole.
     ///
-    /// Says whether the range must be invalidated after the reply: the first write under a lease
-    /// may have been copied into a page that was then revoked, and filled again without it.
+    /// Says whether it is the first under this lease. That one may have been copied into a page
+    /// which was then revoked and filled again without it, so it must be treated as bypassing.
     pub(crate) fn writing_through(&self, ino: Ino, range: Range<u64>, hold: &Hold) -> bool {
-        let suspect = self.shard(ino).get_mut(&ino).is_some_and(|cached| {
-            !std::mem::replace(&mut cached.written_through, true) && cached.pages.overlaps(&range)
-        });
+        let first =
+            !std::mem::replace(&mut self.shard(ino).entry(ino).or_default().written_through, true);
         let whole =
             range.start.next_multiple_of(page_bytes())..range.end / page_bytes() * page_bytes();
         self.filling(ino, whole, hold);
-        suspect
+        first
     }
 
     fn notify(&self, ino: Ino, offset: i64, length: i64) {
@@ -208,9 +207,12 @@ impl Kernel {
     /// Drops the pages that a write which bypasses them overlaps. The caller must have no hold.
     pub(crate) async fn bypassing(self: &Arc<Self>, ino: Ino, range: Range<u64>) {
         let range = pages_touched(range);
-        if !range.is_empty() && self.shard(ino).get(&ino).is_some_and(|c| c.pages.overlaps(&range))
-        {
-            drop(self.invalidate(ino, vec![range]).await);
+        let clip = |pages: &Range<u64>| pages.start.max(range.start)..pages.end.min(range.end);
+        let cached =
+            |cached: &Cached| cached.pages.overlapping(&range).map(clip).collect::<Vec<_>>();
+        let ranges = self.shard(ino).get(&ino).filter(|_| !range.is_empty()).map(cached);
+        if let Some(ranges) = ranges.filter(|ranges| !ranges.is_empty()) {
+            drop(self.invalidate(ino, ranges).await);
         }
     }
 
