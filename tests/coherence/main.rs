@@ -11,6 +11,7 @@ mod model;
 mod outages;
 mod posix;
 mod programs;
+mod sample;
 mod suites;
 
 use std::fs;

@@ -2,7 +2,9 @@
 
 import errno
 import mmap
+import multiprocessing
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -26,6 +28,7 @@ from cases import (
 )
 
 TURNS = int(os.environ.get("PLAIT_TEST_MMAP_TURNS", "150"))
+WRITES_BACK_LATE = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (6, 16)
 
 
 def shared(path: Path) -> mmap.mmap:
@@ -82,10 +85,18 @@ def ping_pong_in_one_page(a: Path, b: Path) -> None:
 def stress(size: int, writers: list[tuple[Path, bool]], readers: list[tuple[Path, bool]]) -> None:
     """Each is a path and whether to map it. A writer counts in its own word of three pages."""
     latest, pages = shared_numbers(len(writers)), [0, 2 * 4096, size - 4096]
+    everyone = multiprocessing.get_context("fork").Barrier(len(writers) + len(readers))
 
     def act(path: Path, mapped: bool, me: int | None) -> None:
-        fd = ro(path) if me is None else rw(path)
         mapping = (read_only if me is None else shared)(path) if mapped else b""
+        count(path, mapping, me)
+        # Unmapping starts writeback, and older kernels show those stores late, as
+        # docs/semantics.md says. The final counts show that they are not lost.
+        if WRITES_BACK_LATE:
+            everyone.wait()
+
+    def count(path: Path, mapping: mmap.mmap | bytes, me: int | None) -> None:
+        fd, mapped = ro(path) if me is None else rw(path), bool(mapping)
         view, turn = memoryview(mapping).cast("Q"), 0
         while turn < TURNS if me is not None else min(latest) < TURNS:
             turn += 1

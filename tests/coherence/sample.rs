@@ -1,0 +1,21 @@
+//! A sample of the scripted cases, short enough for the emulated guest and its older kernel.
+
+use crate::{cluster, script};
+
+#[test]
+fn sharing_and_mapping() {
+    let sharing = [
+        "size-while-open",
+        "truncate-and-holes",
+        "unlinked-while-open",
+        "flock-excludes",
+        "explicit-mtime-stays",
+    ];
+    script(&cluster().start(), "fscheck", &sharing);
+    let mapping = [
+        "stores-show-without-msync",
+        "mapped-writers-against-remote-writers",
+        "store-past-a-remote-truncation-does-not-grow-the-file",
+    ];
+    script(&cluster().options("page_cache").start(), "mapping", &mapping);
+}
