@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use plait_proto::acl::{ACCESS_XATTR, DEFAULT_XATTR};
 use plait_proto::change::{CAPABILITY_XATTR, Op, SetAttr, SetXattr};
 use plait_proto::mds::{GetAttr, GetXattr, ListXattrs};
@@ -35,10 +36,24 @@ impl Client {
         self.describe(&node, &mut state)
     }
 
-    /// Takes in the answer to a query, and describes the inode if that or our lease allows.
-    pub(crate) fn absorb_answer(&self, entry: Entry, origin: Origin) -> Option<Described> {
-        let cached =
-            self.absorb(&entry, origin, false, |node, state, _| self.describe(node, state));
+    /// Takes in the answer to a query, with any data that came with its grant, and describes the
+    /// inode if that or our lease allows.
+    pub(crate) fn absorb_answer(
+        &self,
+        entry: Entry,
+        data: Bytes,
+        origin: Origin,
+    ) -> Option<Described> {
+        let has_data = !data.is_empty();
+        let cached = self.absorb(&entry, origin, false, |node, state, accepted| {
+            if accepted && has_data && !state.void {
+                self.data.keep(node.ino, state, [(0, data)]);
+            }
+            self.describe(node, state)
+        });
+        if has_data {
+            self.trim_data();
+        }
         cached.or(entry.exact.then_some(Described { attr: entry.attr, keep: None }))
     }
 
@@ -47,7 +62,7 @@ impl Client {
             return Ok(described);
         }
         let answer = self.ask(&GetAttr(ino)).await?;
-        self.absorb_answer(answer.reply, answer.origin).ok_or(FsError::BadMessage)
+        self.absorb_answer(answer.reply, answer.payload, answer.origin).ok_or(FsError::BadMessage)
     }
 
     /// Attributes that are right in all but size and times.

@@ -82,7 +82,7 @@ impl Client {
         });
         let child = child.ok_or(FsError::NotFound)?;
         let ino = child.attr.ino;
-        match self.absorb_answer(child, answer.origin) {
+        match self.absorb_answer(child, answer.payload, answer.origin) {
             Some(described) => Ok(described),
             None => self.getattr(ino).await,
         }

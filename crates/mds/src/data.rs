@@ -5,7 +5,7 @@ use plait_proto::callback::Accessed;
 use plait_proto::change::Commit;
 use plait_proto::mds::{Acquire, Acquired, MAX_BATCH, Return};
 use plait_proto::{
-    Entry, FsError, FsResult, Holding, INLINE_BYTES, Ino, Lease, MAX_FILE_BYTES, SessionId,
+    Attr, Entry, FsError, FsResult, Holding, INLINE_BYTES, Ino, Lease, MAX_FILE_BYTES, SessionId,
     Timestamp, Use,
 };
 use rustc_hash::FxHashMap;
@@ -18,11 +18,11 @@ use crate::tables::Txn;
 
 impl State {
     /// The data that the MDS has of a file: none once it has objects.
-    pub(crate) fn inline_data(&self, inode: &Inode) -> FsResult<Vec<u8>> {
-        if inode.attr.size == 0 || inode.attr.objects().is_some() {
+    pub(crate) fn inline_data(&self, attr: &Attr) -> FsResult<Vec<u8>> {
+        if attr.size == 0 || attr.file().is_none_or(|file| file.objects.is_some()) {
             return Ok(Vec::new());
         }
-        Ok(self.tables.read::<InlineData>(&inode.attr.ino)?.unwrap_or_default().0)
+        Ok(self.tables.read::<InlineData>(&attr.ino)?.unwrap_or_default().0)
     }
 
     pub(crate) fn new_data_version(&mut self, inode: &mut Inode) -> FsResult<()> {
@@ -53,7 +53,7 @@ impl Context<'_> {
             self.last_unsettling = self.tables.store.position();
         }
         self.exclusive_grants += u64::from(lease == Lease::Exclusive);
-        let data = if lease.caches() { self.inline_data(&inode)? } else { Vec::new() };
+        let data = if lease.caches() { self.inline_data(&inode.attr)? } else { Vec::new() };
         let (stamp, grant) = (self.tables.stamp()?, Some(lease));
         let waited = self.has_waited().then_some(self.now);
         self.leases.grant(
@@ -84,7 +84,7 @@ impl Context<'_> {
         }
         if !commit.extents.is_empty() {
             self.check_room()?;
-            let (mut data, mut rest) = (self.inline_data(&inode)?, payload);
+            let (mut data, mut rest) = (self.inline_data(&inode.attr)?, payload);
             for extent in &commit.extents {
                 let split = rest.split_at_checked(extent.length as usize);
                 let fits = extent.end() <= INLINE_BYTES.min(commit.size);
@@ -124,7 +124,7 @@ impl Context<'_> {
         if self.leases.kind(ino) != Some(Lease::Exclusive) || size > MAX_FILE_BYTES {
             return Err(FsError::LeaseLost.into());
         }
-        let mut data = self.inline_data(&inode)?;
+        let mut data = self.inline_data(&inode.attr)?;
         let file = inode.attr.file_mut().ok_or(FsError::Invalid)?;
         let layout = file.layout.clone();
         if let Some(objects) = file.objects.take_if(|_| size == 0) {

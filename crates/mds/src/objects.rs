@@ -154,7 +154,7 @@ impl Mds {
         let (data, layout, generation) = {
             let mut state = self.lock();
             let inode = state.tables.file(ino)?;
-            let data = state.inline_data(&inode)?;
+            let data = state.inline_data(&inode.attr)?;
             let layout = inode.attr.file().ok_or(FsError::Invalid)?.layout.clone();
             let generation = Generation(state.tables.stamp()?.0);
             if !data.is_empty() {

@@ -27,10 +27,14 @@ enum Authority {
 }
 
 impl Context<'_> {
-    fn lookup(&mut self, place: &Place) -> Step<Found> {
+    /// Also says what lease the asker had on the child before.
+    fn lookup(&mut self, place: &Place) -> Step<(Option<Lease>, Found)> {
         let dir = self.tables.directory(place.dir)?;
-        let child = self.tables.child(place)?.map(|child| self.entry(child)).transpose()?;
-        Ok(Found { dir: self.entry(dir)?, child })
+        let child = self.tables.child(place)?;
+        let held =
+            child.as_ref().and_then(|child| self.leases.lease_of(self.session, child.attr.ino));
+        let child = child.map(|child| self.entry(child)).transpose()?;
+        Ok((held, Found { dir: self.entry(dir)?, child }))
     }
 
     pub(crate) fn list(&mut self, call: &List) -> Step<Listing> {
@@ -72,7 +76,7 @@ impl Context<'_> {
         if inode.attr.objects().is_some() && self.busy.contains(&ino) {
             return Err(Stop::Busy);
         }
-        let data = self.inline_data(&inode)?;
+        let data = self.inline_data(&inode.attr)?;
         Ok((self.entry(inode)?, data))
     }
 
@@ -100,19 +104,24 @@ impl Context<'_> {
 }
 
 impl Mds {
-    pub(crate) async fn lookup(&self, connection: &Connection, place: Place) -> FsResult<Found> {
-        let look = |cx: &mut Context| {
-            let found = cx.lookup(&place)?;
-            // An Exclusive holder knows better than we do.
-            let own = |ino| cx.leases.lease_of(cx.session, ino) == Some(Lease::Exclusive);
-            let vague = found.child.as_ref().filter(|child| !child.exact && !own(child.attr.ino));
-            Ok((vague.map(|child| child.attr.ino), found))
-        };
-        let (vague, mut found) = self.run(connection, look).await?;
-        if let Some(ino) = vague {
+    pub(crate) async fn lookup(
+        &self,
+        connection: &Connection,
+        place: Place,
+    ) -> FsResult<(Found, Vec<u8>)> {
+        let (held, mut found) = self.run(connection, |cx| cx.lookup(&place)).await?;
+        // An Exclusive holder knows better than we do.
+        let vague = |child: &&Entry| !child.exact && held != Some(Lease::Exclusive);
+        if let Some(ino) = found.child.as_ref().filter(vague).map(|child| child.attr.ino) {
             found.child = self.get_attr(connection, ino).await.ok().or(found.child);
         }
-        Ok(found)
+        // If the data has changed since the grant, the grant was recalled, and the client drops both.
+        let newly_leased = |child: &&Entry| child.grant.is_some() && held.is_none();
+        let data = match found.child.as_ref().filter(newly_leased) {
+            Some(child) => self.lock().inline_data(&child.attr)?,
+            None => Vec::new(),
+        };
+        Ok((found, data))
     }
 
     /// An exact entry, got without recalling a writer.

@@ -71,7 +71,7 @@ impl Mds {
             Detach::OP => mds.at_once(request, |s, id, Detach| mds.detach(s, id)),
             Return::OP => mds.at_once(request, |s, id, call: Return| mds.take_back(s, id, &call)),
 
-            Lookup::OP => answer(request, |Lookup(place)| mds.lookup(connection, place)).await,
+            Lookup::OP => with_data(request, |Lookup(place)| mds.lookup(connection, place)).await,
             List::OP => mds.in_turn(request, |cx, call: &List| cx.list(call)).await,
             GetXattr::OP => mds.in_turn(request, |cx, call: &GetXattr| cx.get_xattr(call)).await,
             ListXattrs::OP => mds.in_turn(request, |cx, ListXattrs(i)| cx.list_xattrs(*i)).await,

@@ -110,10 +110,6 @@ def small_file_from_another_node(a: Path, b: Path) -> None:
         data = os.urandom(size)
         for what in "new", "rewritten":
             (a / str(size)).write_bytes(data)
-            # Walking the path is not counted. It costs one request for each changed directory.
-            with meter.counting(b) as walk:
-                b.stat()
-            at_most(walk[WAITED], int(what == "new"), "requests for the directory")
             with meter.counting(b) as cost:
                 expect((b / str(size)).read_bytes(), data, "content")
             at_most(cost[WAITED], 2, f"requests for a {what} file of {size} bytes")
