@@ -17,9 +17,14 @@ fn from_git() {
     // The dependencies that were built for the tests serve here too, but the binary goes
     // elsewhere: other tests are running the one in this directory.
     let built = Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap();
+    // Cargo would take another commit's crates there for fresh. A setting that follows the commit,
+    // on the crate that all the others use, makes it build this one's.
+    let commit = Cmd::new("git").args(["rev-parse", "HEAD"]).dir(repository()).ok();
+    let units = 256 + u32::from_str_radix(&commit[..7], 16).unwrap();
     Cmd::new(env!("CARGO"))
         .args(["install", "--locked", "--git", &format!("file://{}", repository().display())])
         .args(["plait", "--root", ".", "--target-dir", "target", "--debug"])
+        .args(["--config", &format!("profile.dev.package.plait-proto.codegen-units={units}")])
         .env("CARGO_BUILD_BUILD_DIR", built)
         .env("CARGO_PROFILE_DEV_OPT_LEVEL", "0")
         .dir(&elsewhere)
