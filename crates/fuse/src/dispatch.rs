@@ -32,13 +32,13 @@ use crate::kernel::AttrReply;
 use crate::serve::Reply;
 
 /// Asked for where the kernel has them; none is needed for correctness but the first five, which
-/// every supported kernel has. Never the writeback cache: it ignores our sizes.
+/// every supported kernel has. Never the writeback cache: it ignores our sizes. Never
+/// `ATOMIC_O_TRUNC`: the kernel would have us empty a running program, and then refuse the open.
 const CAPABILITIES: InitFlags = InitFlags::FUSE_POSIX_LOCKS
     .union(InitFlags::FUSE_FLOCK_LOCKS)
     .union(InitFlags::FUSE_POSIX_ACL)
     .union(InitFlags::FUSE_DONT_MASK)
     .union(InitFlags::FUSE_HAS_IOCTL_DIR)
-    .union(InitFlags::FUSE_ATOMIC_O_TRUNC)
     .union(InitFlags::FUSE_PARALLEL_DIROPS)
     .union(InitFlags::FUSE_ASYNC_DIO)
     .union(InitFlags::FUSE_EXPLICIT_INVAL_DATA)

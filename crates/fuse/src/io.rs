@@ -124,7 +124,7 @@ impl Fs {
         }
         let opened = Opened { client: self.client.clone(), file: Some(file), cached };
         if how.has(libc::O_TRUNC) {
-            // Older kernels keep the pages, dirty ones too, of a file that its open has emptied.
+            // Only a create that found the name taken gets here, and the kernel drops no page for it.
             self.kernel.bypassing(ino, WHOLE_FILE).await;
             Box::pin(self.truncate(ino, opened.file.as_ref(), 0, how.drop_setid)).await?;
             self.kernel.bypassing(ino, WHOLE_FILE).await;

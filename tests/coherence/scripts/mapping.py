@@ -220,6 +220,19 @@ def programs_run_as_last_written(a: Path, b: Path) -> None:
 
 
 @case
+def refused_truncation_leaves_a_running_program_whole(a: Path, b: Path) -> None:
+    shutil.copy("/bin/sleep", a / "sleep")
+    size, refusal = (a / "sleep").stat().st_size, None
+    with subprocess.Popen([a / "sleep", "60"]) as running:
+        try:
+            os.open(a / "sleep", os.O_RDONLY | os.O_TRUNC)
+        except OSError as error:
+            refusal = error.errno
+        running.kill()
+    expect((refusal, (b / "sleep").stat().st_size), (errno.ETXTBSY, size), "errno and size")
+
+
+@case
 def running_program_survives_its_removal(a: Path, b: Path) -> None:
     shutil.copy("/bin/bash", a / "bash")
     script = "echo ready; read -r n; printf '%05d' $((n * 6))"
