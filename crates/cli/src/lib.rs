@@ -1,0 +1,87 @@
+//! The commands of `plait`: arguments, config and output.
+//!
+//! Internal to Plait; the crate has no stable API.
+
+mod args;
+mod config;
+mod control;
+mod daemon;
+mod format;
+mod keys;
+mod local;
+mod mount;
+mod output;
+mod report;
+mod serve;
+mod stripe;
+mod units;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use clap::{CommandFactory, FromArgMatches};
+
+use crate::args::{Cli, Command};
+use crate::config::Config;
+
+const FAILURE: u8 = 1;
+const USAGE: u8 = 2;
+/// What mount(8) calls "mount failure".
+const MOUNT_FAILURE: u8 = 32;
+/// What a shell reports for a process that SIGPIPE ended.
+const READER_LEFT: u8 = 141;
+
+pub fn main() -> ExitCode {
+    daemon::prepare_process();
+    let argv: Vec<OsString> = std::env::args_os().collect();
+    let (result, failure) = match mount::helper::Caller::of(&argv) {
+        Some(caller) => (mount::helper::run(caller, argv), MOUNT_FAILURE),
+        None => (run(argv), FAILURE),
+    };
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    if let Some(usage) = error.downcast_ref::<clap::Error>() {
+        output::usage(usage);
+        return ExitCode::from(match (usage.use_stderr(), failure) {
+            (false, _) => 0,
+            (true, MOUNT_FAILURE) => FAILURE,
+            (true, _) => USAGE,
+        });
+    }
+    if error.is::<output::ReaderLeft>() {
+        return ExitCode::from(READER_LEFT);
+    }
+    if !error.is::<output::Reported>() {
+        output::complain(&error);
+        daemon::announce_failure(&error);
+    }
+    ExitCode::from(failure)
+}
+
+fn run(argv: Vec<OsString>) -> Result<()> {
+    let matches = Cli::command().try_get_matches_from(argv)?;
+    let Cli { config: named, command } = Cli::from_arg_matches(&matches)?;
+    let serves = matches!(command, Command::Mds(_) | Command::Oss(_) | Command::Mount(_));
+    daemon::start_logging(serves)?;
+    let config = || Config::find(named.as_deref());
+    match command {
+        Command::Up(_) | Command::Down(_) if named.is_some() => {
+            bail!("`up` and `down` use DIR/plait.toml; leave out --config")
+        }
+        Command::Up(args) => local::up::run(&args),
+        Command::Down(args) => local::down::run(&args),
+        Command::Keygen(args) => keys::generate(&args, &config()?),
+        Command::Format(what) => format::run(&what, &config()?),
+        Command::Mds(args) => serve::mds(&args, &config()?),
+        Command::Oss(args) => serve::oss(&args, &config()?),
+        Command::Mount(args) => mount::run(&args, named.as_deref()),
+        Command::Status(args) => report::status::run(&args, config),
+        Command::Df(args) => report::df::run(&args),
+        Command::Stats(args) => report::stats::run(&args),
+        Command::Getstripe(args) => stripe::get::run(&args),
+        Command::Setstripe(args) => {
+            let flags = matches.subcommand().map_or(&matches, |(_, flags)| flags);
+            stripe::set::run(&args, flags)
+        }
+    }
+}

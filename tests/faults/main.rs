@@ -1,0 +1,1 @@
+//! Killed servers, standbys, frozen clients and bad networks, with real processes.

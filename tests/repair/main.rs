@@ -1,0 +1,1 @@
+//! `plait fsck`, `backup` and `restore`, with real processes.
