@@ -139,7 +139,7 @@ impl Client {
         let blind = state.lease == Some(Lease::Direct)
             && !std::mem::replace(&mut state.file_data().was_read, true);
         let Some(attr) = state.attr.as_mut().filter(|_| enabled) else { return };
-        let now = Timestamp::now();
+        let now = Timestamp::from(plait_host::wall_clock());
         let changed = attr.ctime.max(written.unwrap_or(attr.ctime));
         // An mtime in the future is no reason to note every read.
         let read_since_change = attr.atime == attr.read && attr.atime > changed;

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
 
 use plait_net::{Request, Service};
-use plait_proto::callback::{Accessed, Glimpse, Recall};
+use plait_proto::callback::{Accessed, Glimpse, Lost, Recall};
 use plait_proto::{Attr, Call, FsError, Ino, Lease};
 
 use crate::{Client, Shared};
@@ -49,6 +49,12 @@ impl Service for Callbacks {
                     }
                 });
                 request.reply::<Accessed>(result);
+            }
+            Lost::OP => {
+                let result = request.decode().map(|Lost(losses)| {
+                    losses.into_iter().for_each(|(ino, lost)| client.heard_of_loss(ino, lost));
+                });
+                request.reply::<Lost>(result);
             }
             unknown => request.fail(FsError::UnknownOperation(unknown)),
         }

@@ -5,10 +5,10 @@ use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
-use std::time::Instant;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use plait_host::Instant;
 use plait_proto::{Ino, MAX_PAYLOAD_BYTES, StripeId};
 use rangemap::RangeSet;
 use rustc_hash::FxHashMap;

@@ -1,19 +1,19 @@
 //! Open files: open, close and fsync.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use parking_lot::Mutex;
 use plait_proto::lock::Owner;
 use plait_proto::mds::Sync;
 use plait_proto::oss::Stat;
-use plait_proto::{FsError, FsResult, Ino, Lease};
+use plait_proto::{FsError, FsResult, Ino, Lease, Stamp};
 
 use crate::Client;
 use crate::hold::Want;
 use crate::node::Node;
-use crate::objects::{Striped, all};
+use crate::objects::all;
 use crate::read_ahead::ReadAhead;
 
 /// An open file. It must be given to [`Client::close`].
@@ -23,6 +23,8 @@ pub struct File {
     pub(crate) writable: bool,
     /// Writes lost before the open are not this opener's to hear of.
     failures: u32,
+    lost_locks: u32,
+    lost: Stamp,
     pub(crate) ahead: Mutex<ReadAhead>,
     pub(crate) closed: AtomicBool,
 }
@@ -44,35 +46,50 @@ impl File {
         let state = self.node.state.lock();
         // After an eviction the loss is certain some time before it is recorded.
         let doomed = state.void && state.written.is_some();
-        if doomed { Err(FsError::Evicted) } else { state.failure_since(self.failures) }
+        match (state.lost > self.lost, doomed) {
+            (true, _) => Err(FsError::ChangesLost),
+            (_, true) => Err(FsError::Evicted),
+            _ => state.failure_since(self.failures),
+        }
+    }
+
+    /// Fails, for good, once locks on the file have been lost while it was open.
+    pub(crate) fn check_locks(&self) -> FsResult<()> {
+        let kept = self.node.state.lock().lost_locks == self.lost_locks;
+        if kept { Ok(()) } else { Err(FsError::Evicted) }
     }
 }
 
 impl Client {
     /// Under a lease that allows it, the MDS is not told: it finds out if it ever recalls.
     pub async fn open(&self, ino: Ino, writable: bool) -> FsResult<File> {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
         if writable {
             self.check_writable()?;
         }
         let node = self.table.get(ino);
-        let failures = {
+        {
             let mut state = node.state.lock();
             *if writable { &mut state.writers } else { &mut state.readers } += 1;
-            state.failures
-        };
-        let file = File {
-            id: FileId(NEXT.fetch_add(1, Relaxed)),
+        }
+        let mut file = File {
+            id: FileId(plait_host::serial()),
             ahead: Mutex::new(ReadAhead::new(self.data.streams.clone())),
             closed: AtomicBool::new(false),
             node,
             writable,
-            failures,
+            failures: 0,
+            lost_locks: 0,
+            lost: Stamp::default(),
         };
         // A truncate by name opens the file.
         let want = if writable { Want::WRITE.blocking_above() } else { Want::READ };
         match self.hold(&file.node, want).await {
-            Ok(_) => Ok(file),
+            Ok(hold) => {
+                let state = hold.node.state.lock();
+                (file.failures, file.lost_locks, file.lost) =
+                    (state.failures, state.lost_locks, state.lost);
+                Ok(file)
+            }
             Err(error) => {
                 self.count_out(&file);
                 Err(error)
@@ -119,38 +136,34 @@ impl Client {
         let hold = self.hold(node, Want::READ).await?;
         self.flush_all(node).await;
         let direct = hold.lease == Lease::Direct;
-        if direct && node.state.lock().attr.as_ref().and_then(Striped::of).is_none() {
-            // Another writer may have moved the data to objects.
+        if direct {
+            // Another writer may have moved the data to objects, or reached more of them.
             self.read_inline(&hold).await?;
         }
-        let (striped, size) = {
+        let (attr, size) = {
             let state = node.state.lock();
             (
-                state.attr.as_ref().and_then(Striped::of),
+                state.attr.clone().ok_or(FsError::LeaseLost)?,
                 if direct { u64::MAX } else { state.size() },
             )
         };
         // A sync can take long, and needs no lease.
         let pass = self.pass(&hold);
         drop(hold);
-        let objects = striped.iter().flat_map(|file| {
-            let used = file.layout.stripes().filter(|stripe| stripe.length_at(size) > 0);
-            used.map(|stripe| file.locate(stripe))
-        });
-        let sync = |object| async move {
-            self.call_object(&object, &Stat { pass, object, sync: true }).await
+        let sync = |stripe| {
+            let object = attr.objects()?.locate(attr.ino, stripe);
+            Some(async move {
+                let stat = self.call_object(&object, &Stat { pass, object, sync: true }).await?;
+                Ok((object.id.stripe, stat.length))
+            })
         };
-        let syncs: Vec<_> = objects.map(sync).collect();
-        let (data, meta) = tokio::join!(all(syncs), self.sync_metadata());
-        if let Err(error) = data {
-            node.state.lock().fail(error);
-        }
-        file.check().and(meta)
-    }
-
-    /// Makes every change to names and attributes so far survive a power loss.
-    pub async fn sync_metadata(&self) -> FsResult<()> {
-        self.ask(&Sync).await.map(drop)
+        let syncs: Vec<_> =
+            attr.stripes().filter(|stripe| stripe.length_at(size) > 0).filter_map(sync).collect();
+        let lengths =
+            all(syncs).await.inspect_err(|error| node.state.lock().fail(error.clone()))?;
+        let version = attr.file().ok_or(FsError::Invalid)?.data_version;
+        let synced = self.sync_inode(Sync { ino: attr.ino, lengths, version }).await;
+        file.check().and(synced)
     }
 
     /// Counts as a read, for atime.

@@ -6,10 +6,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
+use plait_host::Instant;
 use plait_proto::change::{Commit, Op};
 use plait_proto::oss::Pass;
 use plait_proto::{FsResult, INLINE_BYTES};
@@ -30,6 +31,10 @@ struct Flight {
 
 fn total(ranges: &[Range<u64>]) -> u64 {
     ranges.iter().map(|range| range.end - range.start).sum()
+}
+
+fn end(ranges: &[Range<u64>]) -> u64 {
+    ranges.last().map_or(0, |last| last.end)
 }
 
 /// The dirty parts of `within` that are not waiting for an earlier write of the same bytes.
@@ -53,8 +58,7 @@ impl Client {
         data.dirty_bytes -= bytes;
         data.landing_bytes += bytes;
         self.data.unsent.fetch_sub(bytes, Relaxed);
-        let hull =
-            ranges.first().map_or(0, |first| first.start)..ranges.last().map_or(0, |last| last.end);
+        let hull = ranges.first().map_or(0, |first| first.start)..end(&ranges);
         data.reach = data.reach.max(hull.end);
         data.last_flight += 1;
         data.flights.insert(data.last_flight, hull);
@@ -97,7 +101,8 @@ impl Client {
                 if ranges.is_empty() || state.void {
                     return;
                 }
-                state.attr.as_ref().and_then(Striped::of).map(|file| {
+                let striped = state.attr.as_ref().and_then(Striped::of);
+                striped.filter(|file| file.reaches(end(&ranges))).map(|file| {
                     let pass = Pass { session: state.session, epoch: self.session.epoch() };
                     let time = state.written.map(|written| written.time);
                     let load = |parcel: Parcel| {
@@ -134,21 +139,20 @@ impl Client {
     /// Sends a small file's dirty bytes to the MDS. False if the file now has objects for them.
     async fn push_inline(&self, node: &Arc<Node>) -> bool {
         let _turn = node.committing.lock().await;
-        let small = {
+        let (small, end) = {
             let state = node.state.lock();
-            if state.attr.as_ref().and_then(Striped::of).is_some() {
-                return false;
+            let end = end(&sendable(&state, &WHOLE_FILE));
+            match state.attr.as_ref().and_then(Striped::of) {
+                Some(file) if file.reaches(end) => return false,
+                _ if state.void || end == 0 => return true,
+                striped => (striped.is_none() && state.size() <= INLINE_BYTES, end),
             }
-            if state.void || sendable(&state, &WHOLE_FILE).is_empty() {
-                return true;
-            }
-            state.size() <= INLINE_BYTES
         };
         if small {
             self.commit(node, true).await;
             return true;
         }
-        let Err(error) = self.change(Op::Promote { ino: node.ino }, &[]).await else {
+        let Err(error) = self.change(Op::Promote { ino: node.ino, end }, &[]).await else {
             return false;
         };
         let (flight, _) = {
@@ -167,7 +171,7 @@ impl Client {
             let mut state = node.state.lock();
             let Some(written) = state.written.filter(|_| !state.void) else { return };
             let ranges = if with_data { sendable(&state, &(0..INLINE_BYTES)) } else { Vec::new() };
-            let size = written.landed.max(ranges.last().map_or(0, |last| last.end));
+            let size = written.landed.max(end(&ranges));
             let extents =
                 extents(ranges.iter().map(|range| (range.start, range.end - range.start)));
             let blocks =

@@ -31,6 +31,9 @@ impl Hold {
     pub(crate) fn take(node: &Arc<Node>, state: &mut State) -> Option<Self> {
         let lease = state.live_lease()?;
         state.holds += 1;
+        if lease == Lease::Direct {
+            state.idle_sweeps = 0;
+        }
         Some(Self { node: node.clone(), lease, through_cache: false, session: state.session })
     }
 
@@ -145,6 +148,7 @@ impl Client {
                     }
                 }
                 Next::WaitForTrust => tokio::select! {
+                    biased;
                     trusted = self.session.trusted() => trusted?,
                     () = changed => {}
                 },
@@ -168,6 +172,7 @@ impl Client {
                     return None;
                 }
                 state.reported = call.open;
+                state.idle_sweeps = 0;
                 if !had_exclusive && !state.void && !payload.is_empty() {
                     self.data.keep(node.ino, state, [(0, payload)]);
                 }

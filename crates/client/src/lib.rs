@@ -8,12 +8,14 @@
 mod attrs;
 mod callbacks;
 mod data_cache;
+mod duties;
 mod extents;
 mod file;
 mod flush;
 mod hold;
 mod listing;
 mod locks;
+mod losses;
 mod names;
 mod namespace;
 mod node;
@@ -38,10 +40,10 @@ use std::task::{Context, Waker};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use plait_net::{CallError, Key, NetError, Network, ObjectServers, Slots};
+use plait_net::{CallError, Key, NetError, Network, ObjectServers};
 use plait_proto::control::Stats;
 use plait_proto::mds::{Detach, Seat};
-use plait_proto::{FsError, FsId, FsResult, Ino, Lease, Tag};
+use plait_proto::{FsError, FsId, FsResult, Ino, Lease};
 use tokio::runtime::Handle;
 use tokio::task::JoinSet;
 
@@ -140,7 +142,8 @@ pub struct Shared {
     session: session::Session,
     targets: Arc<targets::Directory>,
     servers: ObjectServers,
-    object_slots: Slots,
+    duties: duties::Duties,
+    unsynced: losses::Unsynced,
     table: table::Table,
     data: data_cache::DataCache,
     returns: returns::Returns,
@@ -173,7 +176,8 @@ impl Client {
             session: session::Session::new(config.seat),
             servers: ObjectServers::new(net.clone(), fs, key.clone(), targets.clone()),
             targets,
-            object_slots: Slots::new(0..Tag::SLOTS),
+            duties: duties::Duties::default(),
+            unsynced: losses::Unsynced::default(),
             table: table::Table::default(),
             data: data_cache::DataCache::new(&config.tuning),
             returns: returns::Returns::default(),
@@ -186,16 +190,17 @@ impl Client {
         }));
         callbacks.bind(&client);
         client.attach(&connection).await?;
-        client.targets.update(&connection.call(&plait_proto::cluster::GetTargets).await?);
+        client.learn_targets(&connection.call(&plait_proto::cluster::GetTargets).await?);
 
         let dialler = session::Dialler { net, key, addresses: config.mds, callbacks };
         let mut tasks = client.tasks.lock();
-        tasks.spawn(client.clone().keep_session(dialler));
-        tasks.spawn(client.clone().keep_distrusting());
-        tasks.spawn(client.clone().keep_targets());
-        tasks.spawn(client.clone().keep_returning());
-        tasks.spawn(client.clone().keep_flushing());
-        tasks.spawn(client.clone().keep_trimming());
+        tasks.spawn(plait_host::own(client.clone().keep_session(dialler)));
+        tasks.spawn(plait_host::own(client.clone().keep_distrusting()));
+        tasks.spawn(plait_host::own(client.clone().keep_targets()));
+        tasks.spawn(plait_host::own(client.clone().keep_returning()));
+        tasks.spawn(plait_host::own(client.clone().keep_flushing()));
+        tasks.spawn(plait_host::own(client.clone().keep_trimming()));
+        tasks.spawn(plait_host::own(client.clone().keep_retiring()));
         drop(tasks);
         Ok(client)
     }
@@ -258,7 +263,7 @@ impl Client {
         let _inside = self.runtime.enter();
         let mut work = Box::pin(work);
         if work.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
-            self.runtime.spawn(work);
+            self.runtime.spawn(plait_host::own(work));
         }
     }
 

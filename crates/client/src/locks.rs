@@ -179,11 +179,13 @@ impl Client {
         Ok(())
     }
 
-    /// After an eviction others may hold these locks, so their holders must not go on writing.
+    /// After an eviction others may hold these locks, so their holders must not go on.
     pub(crate) fn void_locks(&self) {
         let lost = std::mem::take(&mut *self.locks.files.lock());
         for node in lost.into_keys().filter_map(|ino| self.table.peek(ino)) {
-            node.state.lock().fail(FsError::Evicted);
+            let mut state = node.state.lock();
+            state.lost_locks = state.lost_locks.wrapping_add(1);
+            state.fail(FsError::Evicted);
         }
     }
 }

@@ -73,7 +73,7 @@ pub(crate) struct Written {
 pub(crate) struct State {
     pub lease: Option<Lease>,
     pub phase: Phase,
-    /// The session that had the lease was evicted.
+    /// Nothing cached under the lease holds: its session was evicted, or the MDS has lost changes.
     pub void: bool,
     pub session: SessionId,
     /// The latest grant that the MDS has on record for us.
@@ -112,6 +112,14 @@ pub(crate) struct State {
     /// Counts the times that writes were lost; `failure` says why they last were.
     pub failures: u32,
     pub failure: Option<Box<FsError>>,
+    /// Counts the times that locks were lost.
+    pub lost_locks: u32,
+    /// The latest [`Attr::lost`] that we have heard of.
+    pub lost: Stamp,
+    /// A change of ours was lost, and no `fsync` here has failed for that yet.
+    pub owes_error: bool,
+    /// Sweeps for idle leases since this one was last used to write, or under Direct at all.
+    pub idle_sweeps: u8,
 
     /// What the table has counted for this node.
     pub counted: (u64, bool),
@@ -162,13 +170,14 @@ impl State {
     pub(crate) fn write_time(&self) -> Timestamp {
         let file = self.attr.as_ref().and_then(Attr::file);
         let floor = file.map(|file| file.written).max(self.written.map(|written| written.time));
-        Timestamp::now().after(floor.unwrap_or_default())
+        Timestamp::from(plait_host::wall_clock()).after(floor.unwrap_or_default())
     }
 
     /// Records a write, or an extension, that reaches `end`.
     pub(crate) fn wrote(&mut self, end: u64) -> &mut Written {
         let (size, time) = (self.size().max(end), self.write_time());
         let landed = self.written.map_or(0, |written| written.landed);
+        self.idle_sweeps = 0;
         self.written.insert(Written { size, time, landed })
     }
 
@@ -185,6 +194,7 @@ impl State {
     }
 
     pub(crate) fn learn(&mut self, entry: &Entry) {
+        self.lost = self.lost.max(entry.attr.lost);
         if entry.stamp <= self.attr_stamp {
             return;
         }
@@ -230,9 +240,10 @@ impl State {
         Holding { ino, stamp: self.grant, lease: self.lease, open: self.reported, lost_writes }
     }
 
-    /// What a restarted MDS must be told.
-    pub(crate) fn claim(&self, ino: Ino) -> Option<Holding> {
-        let (lease, open) = (self.live_lease(), self.reported);
+    /// What a restarted MDS must be told. A void lease counts while its session lasts, since
+    /// nothing fences the writes that are in flight under it.
+    pub(crate) fn claim(&self, ino: Ino, session: SessionId) -> Option<Holding> {
+        let (lease, open) = (self.lease.filter(|_| self.session == session), self.reported);
         (lease.is_some() || open != Use::Closed).then_some(Holding {
             ino,
             stamp: self.grant,

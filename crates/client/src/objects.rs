@@ -34,6 +34,11 @@ impl Striped {
         Some(Self { ino: attr.ino, layout, objects })
     }
 
+    /// Whether the bytes below `end` may be written without asking the MDS.
+    pub(crate) fn reaches(&self, end: u64) -> bool {
+        self.layout.components_for(end) <= self.objects.components
+    }
+
     pub(crate) fn locate(&self, stripe: Stripe) -> ObjectRef {
         self.objects.locate(self.ino, stripe)
     }
@@ -157,7 +162,7 @@ impl Client {
     ) -> FsResult<ObjectStat> {
         let extents =
             extents(parcel.pieces.iter().map(|piece| (piece.object_offset, length(piece))));
-        let slot = self.object_slots.take().await;
+        let slot = self.servers.slot(parcel.stripe.target).await;
         let object = file.locate(parcel.stripe);
         let call = Write { pass, tag: slot.tag(), object, extents, time, hidden };
         self.counters.oss_requests.fetch_add(1, Relaxed);

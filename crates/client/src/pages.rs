@@ -96,6 +96,7 @@ impl Client {
     pub async fn write_back(&self, file: &File, offset: u64, mut data: Bytes) -> FsResult<()> {
         let want = Want { patience: Some(Duration::ZERO), ..Want::EXCLUSIVE };
         let mut hold = self.hold(&file.node, want).await?;
+        file.check_locks()?;
         hold.mark_cached_above();
         // No write may come between the choice of bytes and their writing.
         let _io = file.node.io.write().await;
@@ -130,7 +131,7 @@ impl Client {
             pages.revoked.cover_with(earlier.revoked);
             pages.bypassed.extend(earlier.bypassed);
         } else {
-            self.runtime.spawn(expire_old_pages(node.clone()));
+            self.runtime.spawn(plait_host::own(expire_old_pages(node.clone())));
         }
         state.old_pages = Some(pages);
     }

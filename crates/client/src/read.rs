@@ -41,7 +41,8 @@ enum Next {
 impl Client {
     /// Gets the lease for a read. With `mapped`, the bytes may be kept by the cache above.
     pub async fn hold_to_read(&self, file: &File, mapped: bool) -> FsResult<Hold> {
-        self.hold(&file.node, Want { must_cache: mapped, mapped, ..Want::READ }).await
+        let hold = self.hold(&file.node, Want { must_cache: mapped, mapped, ..Want::READ }).await?;
+        file.check_locks().map(|()| hold)
     }
 
     /// The bytes from `offset`, fewer only at the end of the file. `uncached` is `O_DIRECT`.

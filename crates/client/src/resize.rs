@@ -1,8 +1,8 @@
 //! Calls about a file's extent rather than its bytes: truncate, fallocate, and seeking holes.
 
 use std::ops::Range;
-use std::time::Instant;
 
+use plait_host::Instant;
 use plait_proto::change::{Commit, Op};
 use plait_proto::oss::{Alter, Alteration, Seek};
 use plait_proto::{FsError, FsResult, INLINE_BYTES, Lease, MAX_FILE_BYTES, Stripe};
@@ -92,9 +92,10 @@ impl Client {
         let node = &hold.node;
         let _io = node.io.write().await;
         self.flush_all(node).await;
-        if how.reserve && range.end > INLINE_BYTES && self.shared_state(&hold).0.is_none() {
+        let reached = self.shared_state(&hold).0.is_some_and(|file| file.reaches(range.end));
+        if how.reserve && range.end > INLINE_BYTES && !reached {
             let _turn = node.committing.lock().await;
-            self.change(Op::Promote { ino: node.ino }, &[]).await?;
+            self.change(Op::Promote { ino: node.ino, end: range.end }, &[]).await?;
         }
         let (striped, size) = self.shared_state(&hold);
         if let Some(striped) = striped {
@@ -129,7 +130,7 @@ impl Client {
     ) -> FsResult<()> {
         let pass = self.pass(hold);
         let alter = |(stripe, span): (Stripe, Range<u64>)| async move {
-            let slot = self.object_slots.take().await;
+            let slot = self.servers.slot(stripe.target).await;
             let (object, how) = (file.locate(stripe), how(span.start, span.end - span.start));
             let call = Alter { pass, tag: slot.tag(), object, how, time: None };
             let stat = self.call_object(&object, &call).await?;

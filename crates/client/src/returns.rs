@@ -5,10 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use plait_host::Watch;
 use plait_proto::mds::{MAX_BATCH, Return};
 use plait_proto::{Holding, Ino, Lease, Timestamp, Use};
 use rustc_hash::FxHashMap;
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
 
 use crate::Client;
 use crate::node::{Node, Phase};
@@ -33,7 +34,7 @@ pub(crate) struct Returns {
     news: Notify,
     urgent: Notify,
     /// The last round that the MDS has acknowledged.
-    delivered: watch::Sender<u64>,
+    delivered: Watch<u64>,
 }
 
 impl Returns {
@@ -63,7 +64,7 @@ impl Returns {
     pub(crate) async fn drain(&self) {
         let round = self.queue.lock().round + 1;
         self.wake(true);
-        drop(self.delivered.subscribe().wait_for(|delivered| *delivered >= round).await);
+        self.delivered.wait_for(|delivered| (*delivered >= round).then_some(())).await;
     }
 }
 
@@ -128,7 +129,7 @@ impl Client {
                     tracing::warn!("cannot return leases: {error}");
                 }
             }
-            returns.delivered.send_replace(round);
+            returns.delivered.replace(round);
         }
     }
 }

@@ -1,25 +1,27 @@
 //! The session with the MDS: calls that outlast connections, heartbeats, reclaim and eviction.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
+use plait_host::{Instant, Watch};
+use plait_net::limits::HEARTBEAT_PATIENCE;
 use plait_net::{CallError, Connection, Key, Network, Slots};
 use plait_proto::change::{Changed, Op};
 use plait_proto::cluster::Wire;
 use plait_proto::mds::{Attach, Change, Heartbeat, MAX_BATCH, Pulse, Reclaim, Seat};
-use plait_proto::{Call, Epoch, FsError, FsResult, SessionId, Tag};
-use tokio::sync::watch;
+use plait_proto::{Call, Epoch, FsError, FsId, FsResult, SessionId, Tag};
 use tokio::time::{sleep, timeout};
 
 use crate::Client;
 use crate::callbacks::Callbacks;
 
 const LONGEST_HEARTBEAT: Duration = Duration::from_secs(1);
-const FIRST_REDIAL: Duration = Duration::from_millis(5);
-const LONGEST_REDIAL: Duration = Duration::from_millis(250);
+/// After an MDS that answers has refused us.
+const ATTACH_PAUSE: Duration = Duration::from_millis(100);
 const BUSY_PAUSE: Duration = Duration::from_millis(10);
 const DISTRUST_TICK: Duration = Duration::from_millis(100);
 /// Slots below this are for changes made under a lease. A recall waits for those, so they must
@@ -58,9 +60,16 @@ pub(crate) struct Dialler {
     pub callbacks: Arc<Callbacks>,
 }
 
+impl Dialler {
+    async fn dial(&self, fs: FsId, except: Option<SocketAddr>) -> Connection {
+        let callbacks = Some(self.callbacks.clone() as _);
+        self.net.reconnect(&self.addresses, except, (fs, &self.key), callbacks).await
+    }
+}
+
 pub(crate) struct Session {
     seat: Seat,
-    link: watch::Sender<Link>,
+    link: Watch<Link>,
     /// 0 before the first attach and after an eviction.
     id: AtomicU64,
     era: AtomicU64,
@@ -79,7 +88,7 @@ impl Session {
     pub(crate) fn new(seat: Seat) -> Self {
         Self {
             seat,
-            link: watch::Sender::new(Link::Away),
+            link: Watch::new(Link::Away),
             id: AtomicU64::new(0),
             era: AtomicU64::new(0),
             epoch: AtomicU64::new(0),
@@ -114,12 +123,11 @@ impl Session {
     }
 
     pub(crate) async fn trusted(&self) -> FsResult<()> {
-        let mut link = self.link.subscribe();
-        let settled = link.wait_for(|link| matches!(link, Link::Ended) || self.trust().is_some());
-        match settled.await.as_deref() {
-            Ok(Link::Ended) | Err(_) => Err(FsError::Evicted),
-            _ => Ok(()),
-        }
+        let settled = |link: &Link| match link {
+            Link::Ended => Some(Err(FsError::Evicted)),
+            _ => self.trust().map(|_| Ok(())),
+        };
+        self.link.wait_for(settled).await
     }
 
     async fn connection(&self) -> FsResult<(Connection, Origin)> {
@@ -129,18 +137,7 @@ impl Session {
             Link::Away => None,
             Link::Ended => Some(Err(FsError::Evicted)),
         };
-        if let Some(found) = usable(&self.link.borrow()) {
-            return found;
-        }
-        let (mut link, mut found) = (self.link.subscribe(), None);
-        drop(
-            link.wait_for(|link| {
-                found = usable(link);
-                found.is_some()
-            })
-            .await,
-        );
-        found.unwrap_or(Err(FsError::Evicted))
+        self.link.wait_for(usable).await
     }
 
     /// Sends `call` until it is answered. One that is not `repeatable` fails if the session ends
@@ -168,16 +165,16 @@ impl Session {
     }
 
     pub(crate) fn describe(&self) -> (SessionId, Option<Wire>) {
-        let wire = match &*self.link.borrow() {
+        let wire = self.link.read(|link| match link {
             Link::Up { connection, .. } => Some(connection.wire()),
             _ => None,
-        };
+        });
         (SessionId(self.id.load(SeqCst)), wire)
     }
 
     pub(crate) fn end(&self) -> Option<Connection> {
         self.trusted_until.store(0, SeqCst);
-        match self.link.send_replace(Link::Ended) {
+        match self.link.replace(Link::Ended) {
             Link::Up { connection, .. } => Some(connection),
             _ => None,
         }
@@ -204,13 +201,15 @@ impl Client {
         self.counters.mds_requests.fetch_add(1, Relaxed);
         let Session { leased_slots, other_slots, .. } = &self.session;
         let slot = if op.is_under_lease() { leased_slots } else { other_slots }.take().await;
-        self.session.send(&Change { tag: slot.tag(), op }, payload, false).await
+        let answer = self.session.send(&Change { tag: slot.tag(), op }, payload, false).await?;
+        self.note_change(&answer.reply).await.map(|()| answer)
     }
 
     fn take_pulse(&self, pulse: Pulse) {
         self.session.saw_epoch(pulse.epoch);
         self.session.lease_budget.store(pulse.lease_budget, Relaxed);
-        self.targets.expect(pulse.targets_version);
+        self.unsynced.forget_up_to(pulse.durable);
+        self.targets.expect(pulse);
     }
 
     /// Carries the session over to `connection`, or starts a new one if it has ended.
@@ -233,14 +232,17 @@ impl Client {
             }
         };
         session.id.store(attached.session.0, SeqCst);
-        self.take_pulse(attached.pulse);
         if attached.must_reclaim {
             session.era.fetch_add(1, SeqCst);
-            self.reclaim(connection).await?;
+        }
+        self.reconcile(connection, &attached).await?;
+        self.take_pulse(attached.pulse);
+        if attached.must_reclaim {
+            self.reclaim(connection, attached.session).await?;
         }
         let origin = Origin { session: attached.session, era: session.era() };
         session.renew(sent, attached.term);
-        session.link.send_replace(Link::Up {
+        session.link.replace(Link::Up {
             connection: connection.clone(),
             origin,
             term: attached.term,
@@ -248,10 +250,10 @@ impl Client {
         Ok(())
     }
 
-    async fn reclaim(&self, connection: &Connection) -> Result<(), CallError> {
+    async fn reclaim(&self, connection: &Connection, id: SessionId) -> Result<(), CallError> {
         let nodes = self.table.all();
         let holdings: Vec<_> =
-            nodes.iter().filter_map(|node| node.state.lock().claim(node.ino)).collect();
+            nodes.iter().filter_map(|node| node.state.lock().claim(node.ino, id)).collect();
         for batch in holdings.chunks(MAX_BATCH) {
             connection.call(&Reclaim { holdings: batch.to_vec(), ..Reclaim::default() }).await?;
         }
@@ -261,45 +263,52 @@ impl Client {
         connection.call(&Reclaim { last: true, ..Reclaim::default() }).await
     }
 
-    async fn heartbeats(&self, connection: &Connection, term: Duration) {
+    /// Until the connection is of no more use. Returns another, if that is why.
+    async fn heartbeats(
+        &self,
+        connection: &Connection,
+        term: Duration,
+        dialler: &Dialler,
+    ) -> Option<Connection> {
         while timeout(LONGEST_HEARTBEAT.min(term / 8), connection.closed()).await.is_err() {
-            let sent = Instant::now();
-            let Ok(Ok(pulse)) = timeout(term / 2, connection.call(&Heartbeat)).await else {
-                return;
+            let (sent, beat) = (Instant::now(), Heartbeat { working: self.recalls_under_way() });
+            let elsewhere = async {
+                sleep(HEARTBEAT_PATIENCE).await;
+                dialler.dial(self.fs, Some(connection.peer())).await
+            };
+            let pulse = tokio::select! {
+                biased;
+                pulse = timeout(term / 2, connection.call(&beat)) => pulse.ok()?.ok()?,
+                other = elsewhere => return Some(other),
             };
             self.take_pulse(pulse);
             self.session.renew(sent, term);
-            self.session.link.send_modify(|_| {});
+            self.session.link.update(|_| {});
         }
+        None
     }
 
     pub(crate) async fn keep_session(self, dialler: Dialler) {
-        let Dialler { net, key, addresses, callbacks } = dialler;
-        loop {
-            let Link::Up { connection, term, .. } = self.session.link.borrow().clone() else {
-                return;
-            };
-            self.heartbeats(&connection, term).await;
+        while let Link::Up { connection, term, .. } = self.session.link.read(Link::clone) {
+            let mut next = self.heartbeats(&connection, term, &dialler).await;
             // Once we are gone from our seat, a successor can have us evicted at any moment.
             self.session.trusted_until.store(0, SeqCst);
-            self.session.link.send_replace(Link::Away);
+            self.session.link.replace(Link::Away);
             connection.close();
             tracing::warn!("lost the MDS; calls wait until it is back");
 
-            let (mut pause, mut complaint) = (FIRST_REDIAL, String::new());
+            let mut complaint = None;
             loop {
-                let attempt = async {
-                    let dial =
-                        net.connect(&addresses, Some(self.fs), &key, Some(callbacks.clone()));
-                    let connection = dial.await.map_err(CallError::Link)?;
-                    self.attach(&connection).await.inspect_err(|_| connection.close())
+                let connection = match next.take() {
+                    Some(connection) => connection,
+                    None => dialler.dial(self.fs, None).await,
                 };
-                let Err(error) = attempt.await else { break };
-                if std::mem::replace(&mut complaint, error.to_string()) != complaint {
-                    tracing::warn!("cannot reach the MDS: {complaint}");
+                let Err(error) = self.attach(&connection).await else { break };
+                connection.close();
+                if complaint.as_ref() != Some(&error) {
+                    tracing::warn!("cannot attach to the MDS: {}", complaint.insert(error));
                 }
-                sleep(pause).await;
-                pause = LONGEST_REDIAL.min(pause * 2);
+                sleep(ATTACH_PAUSE).await;
             }
             tracing::info!("the MDS is back");
         }

@@ -26,6 +26,7 @@ impl Client {
                 }
                 state.grant = grant;
                 state.recalled = true;
+                client.duties.recalled.lock().insert(node.ino, plait_host::Instant::now());
                 #[cfg(feature = "sabotage")]
                 if client.ignore_recall(&node, &mut state) {
                     return;

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
-use plait_proto::{Entry, Ino, Stamp, Use};
+use plait_proto::{Entry, Ino, Lease, Stamp, Use};
 use rustc_hash::FxHashMap;
 
 use crate::Client;
@@ -81,7 +81,7 @@ impl Table {
             return false;
         }
         let state = node.state.lock();
-        if state.lease.is_some() || state.reported != Use::Closed {
+        if state.lease.is_some() || state.reported != Use::Closed || state.owes_error {
             return false;
         }
         *floor = (*floor).max(state.floor).max(state.grant).max(state.attr_stamp);
@@ -115,6 +115,9 @@ impl Client {
             state.names = Names::default();
         }
         self.table.recount(&mut state);
+        if state.lease.is_some_and(Lease::writes) && entry.attr.objects().is_some() {
+            self.duties.writing.lock().insert(node.ino);
+        }
         let dead = entry.attr.nlink == 0 && state.lease.is_some();
         drop(state);
         if accepted == Accepted::MustReturn {

@@ -7,8 +7,10 @@ use std::time::Duration;
 use parking_lot::RwLock;
 use plait_net::TargetMap;
 use plait_proto::cluster::{GetStatus, GetTargets, Status, Targets};
-use plait_proto::{FsResult, Stamp, TargetId};
+use plait_proto::mds::Pulse;
+use plait_proto::{Attr, FsResult, INLINE_BYTES, Stamp, TargetId};
 use rustc_hash::FxHashMap;
+use std::ops::Range;
 use tokio::sync::Notify;
 
 use crate::Client;
@@ -18,28 +20,37 @@ const REFRESH_PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub(crate) struct Directory {
-    addresses: RwLock<FxHashMap<TargetId, Vec<String>>>,
+    /// Each with its tenure.
+    addresses: RwLock<FxHashMap<TargetId, (Stamp, Vec<String>)>>,
+    /// See [`Pulse::crowded`].
+    crowded: RwLock<Vec<TargetId>>,
     version: AtomicU64,
     doubted: Notify,
 }
 
 impl Directory {
-    pub(crate) fn update(&self, targets: &Targets) {
-        let known = targets.targets.iter().map(|target| (target.id, target.addresses.clone()));
-        *self.addresses.write() = known.collect();
-        self.version.store(targets.version.0, Relaxed);
-    }
-
-    pub(crate) fn expect(&self, version: Stamp) {
-        if ![0, version.0].contains(&self.version.load(Relaxed)) {
+    pub(crate) fn expect(&self, pulse: Pulse) {
+        if ![0, pulse.targets_version.0].contains(&self.version.load(Relaxed)) {
             self.doubted.notify_one();
         }
+        *self.crowded.write() = pulse.crowded;
+    }
+
+    /// Whether a write of `range` would go to a target that is nearly full.
+    pub(crate) fn is_crowded(&self, attr: &Attr, range: Range<u64>) -> bool {
+        let crowded = self.crowded.read();
+        let small = attr.objects().is_none() && attr.size.max(range.end) <= INLINE_BYTES;
+        attr.file().filter(|_| !crowded.is_empty() && !small).is_some_and(|file| {
+            file.layout
+                .pieces(range)
+                .any(|piece| crowded.binary_search(&piece.stripe.target).is_ok())
+        })
     }
 }
 
 impl TargetMap for Directory {
     fn addresses(&self, target: TargetId) -> Option<Vec<String>> {
-        self.addresses.read().get(&target).cloned()
+        self.addresses.read().get(&target).map(|(_, addresses)| addresses.clone())
     }
 
     fn doubt(&self, _: TargetId) {
@@ -48,6 +59,18 @@ impl TargetMap for Directory {
 }
 
 impl Client {
+    pub(crate) fn learn_targets(&self, targets: &Targets) {
+        let known =
+            targets.targets.iter().map(|info| (info.id, (info.tenure, info.addresses.clone())));
+        let before = std::mem::replace(&mut *self.targets.addresses.write(), known.collect());
+        self.targets.version.store(targets.version.0, Relaxed);
+        for info in &targets.targets {
+            if before.get(&info.id).is_some_and(|(tenure, _)| *tenure != info.tenure) {
+                self.servers.abandon(info.id);
+            }
+        }
+    }
+
     pub async fn list_targets(&self) -> FsResult<Targets> {
         Ok(self.ask(&GetTargets).await?.reply)
     }
@@ -60,7 +83,7 @@ impl Client {
         loop {
             self.targets.doubted.notified().await;
             if let Ok(answer) = self.session.send(&GetTargets, &[], true).await {
-                self.targets.update(&answer.reply);
+                self.learn_targets(&answer.reply);
             }
             tokio::time::sleep(REFRESH_PAUSE).await;
         }

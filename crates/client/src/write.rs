@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
+use plait_host::Instant;
 use plait_proto::change::{Commit, Op, SetAttr};
 use plait_proto::{FsError, FsResult, INLINE_BYTES, Lease, MAX_FILE_BYTES, MAX_PAYLOAD_BYTES};
 
@@ -67,6 +68,8 @@ impl Client {
         loop {
             file.check()?;
             let hold = self.hold(&file.node, want).await?;
+            // The wait may have ended in an eviction, and the loss of the writer's locks.
+            file.check()?;
             let privileged = file.node.state.lock().attr.as_ref().is_some_and(|attr| {
                 attr.has_capability || (drop_setid && attr.mode != attr.unprivileged_mode())
             });
@@ -142,7 +145,14 @@ impl Client {
         uncached: bool,
     ) -> FsResult<u64> {
         let (node, cache, length) = (&hold.node, &self.data, data.len() as u64);
-        let behind = !uncached && self.reserve(length).await;
+        // Near a full target the writer hears of it from this call, not from a later one.
+        let crowded = {
+            let state = node.state.lock();
+            let offset = if let Position::At(offset) = position { offset } else { state.size() };
+            let range = span(offset, &data)?;
+            state.attr.as_ref().is_some_and(|attr| self.targets.is_crowded(attr, range))
+        };
+        let behind = !uncached && !crowded && self.reserve(length).await;
         if !behind {
             cache.unlanded.fetch_add(length, Relaxed);
         }
@@ -184,7 +194,7 @@ impl Client {
             file.check()?;
         } else if !full.is_empty() {
             let (client, node) = (self.clone(), node.clone());
-            self.runtime.spawn(async move { client.push(&node, full).await });
+            self.runtime.spawn(plait_host::own(async move { client.push(&node, full).await }));
         }
         Ok(range.start)
     }
@@ -197,7 +207,9 @@ impl Client {
             state.write_time()
         };
         let (file, known) = loop {
-            if let (Some(file), known) = self.shared_state(hold) {
+            if let (Some(file), known) = self.shared_state(hold)
+                && file.reaches(range.end)
+            {
                 break (file, known);
             }
             if range.end <= INLINE_BYTES {
@@ -208,7 +220,7 @@ impl Client {
                     result => return result.map(drop),
                 }
             }
-            self.change(Op::Promote { ino }, &[]).await?;
+            self.change(Op::Promote { ino, end: range.end }, &[]).await?;
         };
         let pass = self.pass(hold);
         let send = async |range: Range<u64>, hidden: bool| {

@@ -2,6 +2,8 @@
 //!
 //! Internal to Plait; the crate has no stable API.
 
+mod mark;
+
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -11,6 +13,8 @@ use plait_proto::cluster::Space;
 use plait_proto::codec;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+
+pub use crate::mark::{CacheId, Mark};
 
 /// The format of everything in a server's directory.
 pub const FORMAT_VERSION: u32 = 1;
@@ -72,6 +76,15 @@ pub enum Problem {
     Damaged,
     #[error("{0}; check the directory's permissions and its disk")]
     Io(#[from] io::Error),
+}
+
+/// What both servers need of the storage that they have claimed. The simulation has its own.
+pub trait Disk: Send + Sync + 'static {
+    fn space(&self) -> io::Result<Space>;
+    fn cache(&self) -> CacheId;
+    fn mark(&self) -> io::Result<Mark>;
+    /// Durably.
+    fn set_mark(&self, mark: Mark) -> io::Result<()>;
 }
 
 /// A directory that this process alone serves, until it is dropped.
@@ -172,8 +185,22 @@ impl Home {
     pub fn path(&self) -> &Path {
         &self.dir
     }
+}
 
-    pub fn space(&self) -> io::Result<Space> {
+impl Disk for Home {
+    fn cache(&self) -> CacheId {
+        CacheId::of(&self.handle)
+    }
+
+    fn mark(&self) -> io::Result<Mark> {
+        Mark::read(&self.dir)
+    }
+
+    fn set_mark(&self, mark: Mark) -> io::Result<()> {
+        mark.write(&self.dir)
+    }
+
+    fn space(&self) -> io::Result<Space> {
         let stat = rustix::fs::fstatvfs(&self.handle)?;
         let bytes = |blocks: u64| blocks.saturating_mul(stat.f_frsize);
         Ok(Space {

@@ -460,8 +460,8 @@ impl Filesystem for Dispatcher {
         reply.ok();
     }
 
-    fn fsyncdir(&self, req: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        self.0.serve(req, reply, async |fs| fs.client.sync_metadata().await, done);
+    fn fsyncdir(&self, req: &Request, dir: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        self.0.serve(req, reply, async move |fs| fs.client.sync_directory(ino(dir)).await, done);
     }
 
     fn statfs(&self, req: &Request, _: INodeNo, reply: ReplyStatfs) {

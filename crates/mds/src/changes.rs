@@ -1,5 +1,6 @@
 //! Runs a change once, however often it is sent.
 
+use plait_host::Bug;
 use plait_net::Connection;
 use plait_proto::change::{Changed, Make, New, Op};
 use plait_proto::mds::Change;
@@ -32,15 +33,17 @@ impl Mds {
 impl Context<'_> {
     fn change(&mut self, Change { tag, op }: &Change, payload: &[u8]) -> Step<Changed> {
         let session = self.session;
-        if let Some(outcome) = self.sessions.get(session)?.outcome(*tag) {
+        let earlier = self.sessions.get(session)?.outcome(*tag);
+        if let Some(outcome) = earlier.filter(|_| !plait_host::is_planted(Bug::NoDuplicateCheck)) {
             return Ok(self.describe(&outcome?, true)?);
         }
         let mut txn = Txn::default();
         let outcome = match self.apply(&mut txn, op, payload) {
             Ok(inos) => {
-                let outcome = Outcome { sequence: tag.sequence, inos };
+                let outcome =
+                    Outcome { sequence: tag.sequence, number: self.tables.stamp()?, inos };
                 txn.put(&(session, Slot(tag.slot)), &outcome);
-                self.tables.commit(txn).map(|()| outcome.inos)
+                self.tables.commit(txn).map(|()| outcome)
             }
             Err(Stop::Fail(error)) => Err(error),
             Err(stop) => return Err(stop),
@@ -73,11 +76,12 @@ impl Context<'_> {
             Op::Shrink { ino, size, time } => {
                 self.shrink(txn, *ino, *size, *time).map(|()| vec![*ino])
             }
-            Op::Promote { ino } => self.promote(*ino).map(|()| vec![*ino]),
+            Op::Promote { ino, end } => self.promote(*ino, *end).map(|()| vec![*ino]),
         }
     }
 
-    fn describe(&mut self, inos: &[Ino], replayed: bool) -> FsResult<Changed> {
+    fn describe(&mut self, outcome: &Outcome, replayed: bool) -> FsResult<Changed> {
+        let Outcome { number, inos, .. } = outcome;
         let mut entries = Vec::with_capacity(inos.len());
         for ino in inos {
             match self.tables.inode(*ino) {
@@ -87,6 +91,6 @@ impl Context<'_> {
                 Err(error) => return Err(error),
             }
         }
-        Ok(Changed { entries, replayed })
+        Ok(Changed { entries, replayed, number: *number })
     }
 }

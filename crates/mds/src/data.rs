@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 
 use crate::leases::Need;
 use crate::objects::Job;
-use crate::records::{Garbage, InlineData, Inode, Phase};
+use crate::records::{Garbage, InlineData, Inode, Phase, Suspicion};
 use crate::state::{Context, Mds, State, Step, Stop};
 use crate::tables::Txn;
 
@@ -144,6 +144,9 @@ impl Context<'_> {
             data.truncate(size as usize);
             txn.put(&ino, &InlineData(data));
         }
+        if size == 0 {
+            inode.suspicion = Suspicion::None;
+        }
         inode.attr.size = size;
         inode.attr.wrote(size, time);
         self.new_data_version(&mut inode)?;
@@ -151,10 +154,10 @@ impl Context<'_> {
         Ok(())
     }
 
-    pub(crate) fn promote(&mut self, ino: Ino) -> Step<()> {
-        match self.writable_file(ino)?.attr.objects() {
-            Some(_) => Ok(()),
-            None => Err(Stop::Job(ino, Job::Promote)),
+    pub(crate) fn promote(&mut self, ino: Ino, end: u64) -> Step<()> {
+        match self.writable_file(ino)?.attr.has_objects_for(end) {
+            true => Ok(()),
+            false => Err(Stop::Job(ino, Job::Promote(end))),
         }
     }
 }

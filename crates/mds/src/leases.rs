@@ -3,8 +3,9 @@
 //! A request that cannot run yet joins the queue of every inode that it needs. All queues are in
 //! order of arrival, so requests for several inodes cannot wait for each other in a circle.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use plait_host::Instant;
 use plait_proto::{Holding, Ino, Lease, SessionId, Stamp, Use};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -151,6 +152,11 @@ impl Leases {
         self.slots.get(&ino).is_some_and(|slot| slot.find(session).is_ok())
     }
 
+    /// The sessions that have a lease on it, or have it open.
+    pub(crate) fn holders(&self, ino: Ino) -> impl Iterator<Item = SessionId> {
+        self.slots.get(&ino).into_iter().flat_map(|slot| &slot.holders).map(|own| own.session)
+    }
+
     pub(crate) fn lessees(&self, ino: Ino) -> impl Iterator<Item = SessionId> {
         let holders = self.slots.get(&ino).into_iter().flat_map(|slot| &slot.holders);
         holders.filter(|holder| holder.lease.is_some()).map(|holder| holder.session)
@@ -295,6 +301,14 @@ impl Leases {
     /// Makes those who hold a lease on an orphan, and are not known to have it open, say if they do.
     pub(crate) fn recall_idle(&mut self, ino: Ino) {
         self.recall(ino, |holder| holder.open == Use::Closed);
+    }
+
+    pub(crate) fn recall_all(&mut self, ino: Ino) {
+        self.recall(ino, |_| true);
+    }
+
+    pub(crate) fn is_recalled(&self, session: SessionId, ino: Ino) -> bool {
+        self.slots.get(&ino).and_then(|slot| slot.holder(session)).is_some_and(|own| own.recalled)
     }
 
     /// Repeats the recalls that a broken connection may have swallowed.

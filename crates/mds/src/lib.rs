@@ -7,6 +7,7 @@ mod changes;
 mod data;
 mod leases;
 mod locks;
+mod losses;
 mod members;
 mod namespace;
 mod objects;
@@ -28,16 +29,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use plait_disk::{Home, HomeError, Purpose};
-use plait_net::{Key, Listener, NetError, Network, ObjectServers, Slots};
-use plait_proto::{Body, DirBody, FsError, FsId, Tag, Timestamp};
+use plait_disk::{Disk, Home, HomeError, Mark, Purpose};
+use plait_net::{Key, Listener, NetError, Network, ObjectServers};
+use plait_proto::{Body, DirBody, FsError, FsId, Timestamp};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
 use crate::state::{Mds, State};
 use crate::store::Store;
-pub use crate::store::StoreError;
+pub use crate::store::{Batch, Engine, KeyRange, Scan, StoreError, StoreResult, Table, Value};
 use crate::tables::{Tables, Txn};
 
 /// Shorter, and a client could not renew its session in time.
@@ -104,49 +105,98 @@ pub fn format(dir: &Path) -> Result<FsId, Error> {
     let home = Home::create(dir, Purpose::Metadata)?;
     let mut fs = FsId([0; 16]);
     getrandom::fill(&mut fs.0).map_err(|error| Error::Failed(error.to_string()))?;
-    let mut tables = Tables::open(fs, Store::create(dir)?, 1)?;
+    make_root(fs, Store::create(dir)?)?;
+    home.set_mark(Mark::Clean).map_err(StoreError::from)?;
+    home.set_label(&Label { fs })?;
+    Ok(fs)
+}
+
+/// As [`format`], on another engine.
+pub fn format_on(fs: FsId, engine: Box<dyn Engine>) -> Result<(), Error> {
+    make_root(fs, Store::on(engine))
+}
+
+fn make_root(fs: FsId, store: Store) -> Result<(), Error> {
+    let mut tables = Tables::open(fs, store, 1)?;
     let ino = tables.new_ino()?;
     let body = DirBody { parent: ino, entries: 0, default_layout: None, default_acl: None };
     let owner = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
     let mut txn = Txn::default();
-    txn.add(namespace::new_inode(ino, Body::Directory(body), 0o755, owner, Timestamp::now()));
+    txn.add(namespace::new_inode(
+        ino,
+        Body::Directory(body),
+        0o755,
+        owner,
+        Timestamp::from(plait_host::wall_clock()),
+    ));
     tables.commit(txn)?;
-    tables.store.sync()?;
-    drop(tables);
-    home.set_label(&Label { fs })?;
-    Ok(fs)
+    Ok(tables.store.sync()?)
 }
 
 /// A running MDS.
 pub struct Server {
     mds: Arc<Mds>,
-    listener: Listener,
+    addresses: Vec<SocketAddr>,
+    listener: Option<Listener>,
     upkeep: JoinSet<()>,
 }
 
-fn open(config: &Config) -> Result<(Home, State), Error> {
+/// A filesystem's store, and the disk that it is on.
+struct Storage(FsId, Store, Box<dyn Disk>);
+
+fn open(config: &Config) -> Result<Storage, Error> {
     let (home, Label { fs }) = Home::open(&config.dir, Purpose::Metadata)?;
     if let Some(wanted) = config.fs.filter(|wanted| *wanted != fs) {
         return Err(Error::OtherFilesystem { dir: config.dir.clone(), found: fs, wanted });
     }
-    let half = config.tuning.cache_bytes / 2;
-    let store = Store::open(&config.dir, half)?;
-    let mut tables = Tables::open(fs, store, (half / CACHED_INODE_BYTES) as usize)?;
+    Ok(Storage(fs, Store::open(&config.dir, config.tuning.cache_bytes / 2)?, Box::new(home)))
+}
+
+fn load(
+    Storage(fs, store, disk): Storage,
+    tuning: &Tuning,
+) -> Result<(Box<dyn Disk>, State), Error> {
+    let mut tables =
+        Tables::open(fs, store, (tuning.cache_bytes / 2 / CACHED_INODE_BYTES) as usize)?;
     tables
         .directory(plait_proto::Ino::ROOT)
         .map_err(|_| StoreError::Damaged("of the root".into()))?;
-    let space = home.space().map_err(StoreError::from)?;
-    Ok((home, State::load(tables, &config.tuning, space)?))
+    let space = disk.space().map_err(StoreError::from)?;
+    let mut state = State::load(tables, tuning, space)?;
+    if disk.mark().map_err(StoreError::from)?.means_loss(disk.cache()) {
+        state.note_rollback()?;
+    }
+    disk.set_mark(Mark::Serving(disk.cache())).map_err(StoreError::from)?;
+    Ok((disk, state))
 }
 
 impl Server {
     pub async fn start(config: Config, net: Network, key: Key) -> Result<Self, Error> {
+        Self::start_with(open, config, net, key).await
+    }
+
+    /// As [`start`](Self::start), with other storage than the config's directory.
+    pub async fn start_on(
+        (fs, engine, disk): (FsId, Box<dyn Engine>, Box<dyn Disk>),
+        config: Config,
+        net: Network,
+        key: Key,
+    ) -> Result<Self, Error> {
+        Self::start_with(move |_| Ok(Storage(fs, Store::on(engine), disk)), config, net, key).await
+    }
+
+    async fn start_with(
+        open: impl FnOnce(&Config) -> Result<Storage, Error> + Send + 'static,
+        config: Config,
+        net: Network,
+        key: Key,
+    ) -> Result<Self, Error> {
         if !(MIN_SESSION_TERM..=MAX_SESSION_TERM).contains(&config.tuning.session_term) {
             return Err(Error::SessionTerm(config.tuning.session_term));
         }
         let opening = config.clone();
-        let opened = tokio::task::spawn_blocking(move || open(&opening)).await;
-        let (home, state) = opened.map_err(|error| Error::Failed(error.to_string()))??;
+        let opened = plait_host::offload(move || load(open(&opening)?, &opening.tuning)).await;
+        let (disk, state) = opened.map_err(|error| Error::Failed(error.to_string()))??;
         let fs = state.tables.fs;
         let mds = Arc::new(Mds {
             store: state.tables.store.clone(),
@@ -157,7 +207,6 @@ impl Server {
                 key.clone(),
                 state.targets.addresses.clone(),
             ),
-            slots: Slots::new(0..Tag::SLOTS),
             polls: objects::Polls::default(),
             freed: Notify::new(),
             littered: Notify::new(),
@@ -166,17 +215,17 @@ impl Server {
             host: config.host,
             addresses: std::sync::OnceLock::new(),
             state: Mutex::new(state),
-            home,
+            disk,
         });
         let listener = net.listen(&config.listen, fs, &key, mds.clone()).await?;
         mds.addresses.get_or_init(|| listener.addresses().iter().map(|a| a.to_string()).collect());
         let mut upkeep = JoinSet::new();
-        upkeep.spawn(upkeep::keep_syncing(mds.clone()));
-        upkeep.spawn(upkeep::keep_watch(mds.clone()));
-        upkeep.spawn(reclaim::keep_deleting(mds.clone()));
-        upkeep.spawn(reclaim::keep_settling(mds.clone()));
-        upkeep.spawn(reclaim::keep_destroying(mds.clone()));
-        Ok(Self { mds, listener, upkeep })
+        upkeep.spawn(plait_host::own(upkeep::keep_syncing(mds.clone())));
+        upkeep.spawn(plait_host::own(upkeep::keep_watch(mds.clone())));
+        upkeep.spawn(plait_host::own(reclaim::keep_deleting(mds.clone())));
+        upkeep.spawn(plait_host::own(reclaim::keep_settling(mds.clone())));
+        upkeep.spawn(plait_host::own(reclaim::keep_destroying(mds.clone())));
+        Ok(Self { mds, addresses: listener.addresses().to_vec(), listener: Some(listener), upkeep })
     }
 
     pub fn fs(&self) -> FsId {
@@ -184,20 +233,28 @@ impl Server {
     }
 
     pub fn addresses(&self) -> &[SocketAddr] {
-        self.listener.addresses()
+        &self.addresses
     }
 
     /// Resolves if the store fails, after which the server must stop.
     pub async fn failed(&self) -> Error {
-        let mut alarm = self.mds.alarm.0.subscribe();
-        let cause = alarm.wait_for(Option::is_some).await.ok().and_then(|cause| cause.clone());
-        Error::Failed(cause.unwrap_or_default())
+        let cause = self.mds.alarm.0.wait_for(Clone::clone).await;
+        // The next start must not take what it finds for all that was acknowledged.
+        drop(self.set_mark(Mark::Troubled).await);
+        Error::Failed(cause)
+    }
+
+    async fn set_mark(&self, mark: Mark) -> Result<(), Error> {
+        let mds = self.mds.clone();
+        let marked = plait_host::offload(move || mds.disk.set_mark(mark)).await;
+        Ok(marked.map_err(|error| Error::Failed(error.to_string()))?.map_err(StoreError::from)?)
     }
 
     /// Stops serving and syncs. Sessions go on when the server is started again.
     pub async fn stop(mut self) -> Result<(), Error> {
-        drop(self.listener);
+        self.listener = None;
         self.upkeep.shutdown().await;
-        Ok(self.mds.sync().await?)
+        self.mds.sync().await?;
+        self.set_mark(Mark::Clean).await
     }
 }

@@ -1,7 +1,8 @@
 //! `fcntl` and `flock` locks across clients: holders, waiters and deadlocks. No I/O and no clock.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use plait_host::Instant;
 use plait_proto::lock::{Family, Held, Lock, Owner, WaitId};
 use plait_proto::{FsError, FsResult, Ino, SessionId};
 use rustc_hash::{FxHashMap, FxHashSet};

@@ -1,11 +1,12 @@
 //! Clients and object servers joining, leaving and asking after each other.
 
-use std::time::Instant;
-
+use plait_host::Instant;
 use plait_net::Connection;
-use plait_proto::cluster::{ClientInfo, Register, Report, Roster, Space, Status, Targets};
-use plait_proto::mds::{Attach, Attached, Pulse, Reclaim};
-use plait_proto::{Epoch, FsError, FsResult, SessionId, TargetId};
+use plait_proto::cluster::{
+    ClientInfo, Register, Registered, Report, Roster, Space, Status, Targets,
+};
+use plait_proto::mds::{Attach, Attached, Heartbeat, MAX_BATCH, Pulse, Reclaim};
+use plait_proto::{Epoch, FsError, FsResult, SessionId};
 
 use crate::state::{Mds, State};
 
@@ -15,12 +16,29 @@ const BYTES_PER_FILE: u64 = 1024;
 const CLIENT_LIST_BYTES: usize = 400 << 10;
 
 impl State {
+    pub(crate) fn beat(&mut self, id: SessionId, call: &Heartbeat) -> FsResult<Pulse> {
+        let (recalls, now) = (&mut self.sessions.get(id)?.recalls, Instant::now());
+        if call.working.len() >= MAX_BATCH {
+            recalls.values_mut().for_each(|since| *since = now);
+        }
+        for ino in &call.working {
+            recalls.entry(*ino).and_modify(|since| *since = now);
+        }
+        self.heartbeat(id)
+    }
+
     pub(crate) fn heartbeat(&mut self, session: SessionId) -> FsResult<Pulse> {
-        self.sessions.get(session)?.heard = Instant::now();
+        let session = self.sessions.get(session)?;
+        if session.doomed {
+            return Err(FsError::Evicted);
+        }
+        session.heard = Instant::now();
         Ok(Pulse {
             epoch: self.pass.epoch,
             lease_budget: self.leases.budget(),
             targets_version: self.targets.version,
+            durable: self.durable,
+            crowded: self.targets.crowded.clone(),
         })
     }
 
@@ -49,6 +67,10 @@ impl Mds {
                 return Err(FsError::BadMessage);
             }
             let session = match call.resume {
+                // A client that attaches has stopped trusting its caches.
+                Some(session) if state.sessions.get(session)?.doomed => {
+                    return self.evict(state, &[session]).and(Err(FsError::Evicted));
+                }
                 Some(session) => session,
                 None => {
                     let predecessors = state.sessions.predecessors(&call.seat);
@@ -65,6 +87,8 @@ impl Mds {
                 session,
                 term: self.tuning.session_term,
                 must_reclaim: state.sessions.is_awaited(session),
+                rolled_back: state.rolled_back,
+                kept: state.sessions.get(session)?.kept,
                 pulse: state.heartbeat(session)?,
             }
         };
@@ -85,6 +109,14 @@ impl Mds {
         state.heartbeat(session)?;
         call.holdings.iter().for_each(|holding| state.leases.reclaim(session, holding));
         call.locks.iter().for_each(|lock| state.locks.reclaim(session, lock));
+        // The news of a loss may have died with the last run.
+        let mut losses = Vec::new();
+        for ino in call.holdings.iter().map(|holding| holding.ino) {
+            if state.tables.suspects.contains_key(&ino) {
+                losses.extend(state.tables.inode(ino).map(|inode| (ino, inode.attr.lost)));
+            }
+        }
+        self.announce_losses(state, losses);
         if call.last {
             state.sessions.reclaimed(session);
             self.freed.notify_waiters();
@@ -119,14 +151,23 @@ impl Mds {
         &self,
         server: &Connection,
         call: Register,
-    ) -> FsResult<Vec<TargetId>> {
-        let ids = {
+    ) -> FsResult<Registered> {
+        let registered = {
             let State { targets, tables, .. } = &mut *self.lock();
             targets.register(tables, server, &call, Instant::now())?
         };
+        let ids = &registered.indexes;
+        if call.tenure.is_none() {
+            ids.iter().for_each(|id| self.servers.abandon(*id));
+        }
+        let lossy = ids.iter().zip(&call.targets).filter(|(_, offer)| offer.lost_writes);
+        let lossy: Vec<_> = lossy.map(|(id, _)| *id).collect();
+        if !lossy.is_empty() {
+            self.suspect_files_on(&lossy).await?;
+        }
         self.sync().await?;
         tracing::info!(host = ?call.host, targets = ?ids, wire = %server.wire(), "registered");
-        Ok(ids)
+        Ok(registered)
     }
 
     pub(crate) fn report(&self, server: &Connection, Report(spaces): &Report) -> FsResult<Epoch> {
@@ -158,6 +199,7 @@ impl Mds {
             targets: state.list_targets(),
             clients: clients.take_while(fits).collect(),
             client_count: state.sessions.all.len() as u64,
+            suspects: state.tables.suspects.len() as u64,
         }
     }
 }

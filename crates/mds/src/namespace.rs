@@ -8,10 +8,10 @@ use std::sync::Arc;
 use plait_proto::change::{Make, New, Place, Remove, Rename, RenameMode};
 use plait_proto::{
     Attr, Body, DirBody, FileBody, FsError, FsResult, Ino, LayoutPlan, MAX_SYMLINK_BYTES, SETGID,
-    STICKY, Timestamp,
+    STICKY, Stamp, Timestamp,
 };
 
-use crate::records::{Dirent, Inode, Phase};
+use crate::records::{Dirent, Inode, Phase, Suspicion};
 use crate::state::{Context, Step};
 use crate::tables::Txn;
 
@@ -44,9 +44,10 @@ pub(crate) fn new_inode(
         acl: None,
         xattr_bytes: 0,
         has_capability: false,
+        lost: Stamp::default(),
         body,
     };
-    Inode { attr, phase: Phase::Settled, must_cut: false }
+    Inode { attr, phase: Phase::Settled, must_cut: false, suspicion: Suspicion::None }
 }
 
 fn is_dir(inode: &Inode) -> bool {

@@ -5,11 +5,11 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
-use std::time::Instant;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
+use plait_host::Instant;
 use plait_proto::oss::{Alter, Alteration, Extent, ObjectRef, ObjectStat, Stat, Write};
 use plait_proto::{Attr, FsError, FsResult, Generation, Ino, ObjectSize, Objects, Stamp, Stripe};
 use rustc_hash::FxHashMap;
@@ -28,8 +28,8 @@ pub(crate) enum Job {
     Measure,
     /// Finish a shrink.
     Cut,
-    /// Move the data from the MDS to objects.
-    Promote,
+    /// Move the data from the MDS to objects, and let those below this offset be written.
+    Promote(u64),
 }
 
 pub(crate) type Stats = Vec<(Stripe, ObjectStat)>;
@@ -61,8 +61,8 @@ async fn each_object<F: Future<Output = FsResult<ObjectStat>>>(
     attr: &Attr,
     ask: impl Fn(Stripe, ObjectRef) -> F,
 ) -> FsResult<Stats> {
-    let (Some(file), Some(objects)) = (attr.file(), attr.objects()) else { return Ok(Vec::new()) };
-    let calls: Vec<_> = (file.layout.stripes())
+    let Some(objects) = attr.objects() else { return Ok(Vec::new()) };
+    let calls: Vec<_> = (attr.stripes())
         .map(|stripe| {
             let answer = ask(stripe, objects.locate(attr.ino, stripe));
             async move { Ok((stripe, answer.await?)) }
@@ -105,15 +105,18 @@ impl Mds {
         let result = match job {
             Job::Measure => self.measure(ino).await,
             Job::Cut => self.cut(ino).await,
-            Job::Promote => self.promote(ino).await,
+            Job::Promote(end) => self.promote(ino, end).await,
         };
         // Objects are written again as soon as the mark is gone. Undone by a power loss, a
         // promotion would orphan those writes, and a cut would be repeated over them.
         let result = match (job, result) {
-            (Job::Cut | Job::Promote, Ok(())) => self.sync().await,
+            (Job::Cut | Job::Promote(_), Ok(())) => self.sync().await,
             (_, result) => result,
         };
-        self.lock().busy.remove(&ino);
+        let mut state = self.lock();
+        state.busy.remove(&ino);
+        state.unpublished.remove(&ino);
+        drop(state);
         self.freed.notify_waiters();
         result.inspect_err(|error| tracing::warn!(%ino, ?job, "{error}"))
     }
@@ -135,7 +138,7 @@ impl Mds {
         self.sync().await?;
         let attr = self.lock().tables.file(ino)?.attr;
         let cut = |stripe: Stripe, object: ObjectRef| async move {
-            let slot = self.slots.take().await;
+            let slot = self.servers.slot(object.target).await;
             let (pass, how) = (self.lock().pass, Alteration::Cut(stripe.length_at(attr.size)));
             let call = Alter { pass, tag: slot.tag(), object, how, time: None };
             Ok(self.servers.call(object.target, &call, &[]).await?.0)
@@ -150,7 +153,27 @@ impl Mds {
         state.tables.update(inode)
     }
 
-    async fn promote(&self, ino: Ino) -> FsResult<()> {
+    async fn promote(&self, ino: Ino, end: u64) -> FsResult<()> {
+        let existing = self.lock().tables.file(ino)?.attr.objects().cloned();
+        let (objects, mut txn) = match existing {
+            Some(_) => (None, Txn::default()),
+            None => self.move_out(ino).await.map(|(objects, txn)| (Some(objects.into()), txn))?,
+        };
+        let mut state = self.lock();
+        let mut inode = state.tables.file(ino)?;
+        let file = inode.attr.file_mut().ok_or(FsError::Invalid)?;
+        state.unpublished.insert(ino, file.clone());
+        let objects = file.objects.take().or(objects).ok_or(FsError::Invalid)?;
+        let objects = Arc::make_mut(file.objects.insert(objects));
+        objects.components = objects.components.max(file.layout.components_for(end));
+        inode.phase = Phase::Writing;
+        state.new_data_version(&mut inode)?;
+        txn.update(inode);
+        state.tables.commit(txn)
+    }
+
+    /// Copies a small file's data to new objects. The transaction drops it from the MDS.
+    async fn move_out(&self, ino: Ino) -> FsResult<(Objects, Txn)> {
         let (data, layout, generation) = {
             let mut state = self.lock();
             let inode = state.tables.file(ino)?;
@@ -165,12 +188,12 @@ impl Mds {
             }
             (data, layout, generation)
         };
-        let mut objects = Objects { generation, sizes: BTreeMap::new() };
+        let mut objects = Objects { generation, components: 1, sizes: BTreeMap::new() };
         let mut txn = Txn::default();
         if !data.is_empty() {
             let stripe = layout.stripe_at(0);
             let object = objects.locate(ino, stripe);
-            let slot = self.slots.take().await;
+            let slot = self.servers.slot(object.target).await;
             let extents = vec![Extent { offset: 0, length: data.len() as u32 }];
             let (pass, tag) = (self.lock().pass, slot.tag());
             let write = Write { pass, tag, object, extents, time: None, hidden: false };
@@ -187,12 +210,6 @@ impl Mds {
             txn.delete::<Garbage>(&(ino, generation));
             txn.delete::<InlineData>(&ino);
         }
-        let mut state = self.lock();
-        let mut inode = state.tables.file(ino)?;
-        inode.attr.file_mut().ok_or(FsError::Invalid)?.objects = Some(Arc::new(objects));
-        inode.phase = Phase::Writing;
-        state.new_data_version(&mut inode)?;
-        txn.update(inode);
-        state.tables.commit(txn)
+        Ok((objects, txn))
     }
 }

@@ -1,17 +1,19 @@
 //! What becomes of files that are done with: settling the written, and deleting the unlinked.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::pin::pin;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::join_all;
+use plait_host::Instant;
 use plait_proto::oss::{Destroy, MAX_ITEMS};
 use plait_proto::{FsResult, Generation, Ino, Lease, ObjectId, TargetId};
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
 
 use crate::objects::Job;
-use crate::records::{Garbage, InlineData, Inode, Phase, Xattr};
+use crate::records::{Garbage, InlineData, Inode, Phase, Suspicion, Xattr};
 use crate::state::{Mds, State};
 use crate::tables::{Backlog, Txn};
 
@@ -78,8 +80,7 @@ impl State {
     fn at_rest(&mut self, ino: Ino) -> Option<Inode> {
         let inode = self.tables.file(ino).ok()?;
         let now = Instant::now();
-        let reachable =
-            inode.attr.file()?.layout.stripes().all(|s| self.targets.is_up(s.target, now));
+        let reachable = self.targets.serve(&inode.attr, now);
         let taken = self.sessions.recovering()
             || self.busy.contains(&ino)
             || self.leases.kind(ino).is_some_and(Lease::writes);
@@ -108,12 +109,21 @@ pub(crate) async fn keep_settling(mds: Arc<Mds>) {
             continue;
         };
         let mds = mds.clone();
-        tasks.spawn(async move {
-            if let Err(error) = mds.settle(ino).await {
+        tasks.spawn(plait_host::own(async move {
+            let mut settling = pin!(mds.settle(ino));
+            let settled = tokio::select! {
+                biased;
+                settled = &mut settling => settled,
+                // Files that wait for a server must not keep all others from settling.
+                () = mds.stranded(ino) => {
+                    drop(permit);
+                    settling.await
+                }
+            };
+            if let Err(error) = settled {
                 tracing::warn!(%ino, "cannot settle the file: {error}");
             }
-            drop(permit);
-        });
+        }));
     }
 }
 
@@ -129,6 +139,18 @@ pub(crate) async fn keep_destroying(mds: Arc<Mds>) {
 }
 
 impl Mds {
+    /// Resolves when a target of the file is down.
+    async fn stranded(&self, ino: Ino) {
+        loop {
+            sleep(SETTLE_AFTER).await;
+            let mut state = self.lock();
+            let file = state.tables.file(ino);
+            if file.is_ok_and(|file| !state.targets.serve(&file.attr, Instant::now())) {
+                return;
+            }
+        }
+    }
+
     async fn settle(&self, ino: Ino) -> FsResult<()> {
         let before = loop {
             let job = {
@@ -145,11 +167,17 @@ impl Mds {
             self.perform(ino, job).await?;
         };
         // The file is not busy: a sync can take long, and a new writer simply voids the answer.
-        let stats = self.stat_objects(&before, true).await?;
+        let stats = self.stat_objects(&before, true).await;
         let mut state = self.lock();
         let version = |attr: &plait_proto::Attr| attr.file().map(|file| file.data_version);
         let unchanged = |inode: &Inode| version(&inode.attr) == version(&before);
         let Some(mut inode) = state.at_rest(ino).filter(unchanged) else { return Ok(()) };
+        let stats = match stats {
+            Err(error) if inode.suspicion == Suspicion::None => {
+                return self.suspect(&mut state, vec![inode]).and(Err(error));
+            }
+            stats => stats?,
+        };
         if let Some(objects) = inode.attr.objects_mut() {
             for (stripe, stat) in stats.iter().filter(|(_, stat)| stat.length + stat.blocks > 0) {
                 let size = objects.sizes.entry(stripe.id).or_default();
@@ -168,7 +196,7 @@ impl Mds {
     ) -> FsResult<Option<(Ino, Generation)>> {
         let store = self.store.clone();
         let scan = move || store.range::<Garbage, _, _>(&(), &from).take(GARBAGE_ROUND).collect();
-        let found = tokio::task::spawn_blocking(scan).await.unwrap_or(Ok(Vec::new()));
+        let found = plait_host::offload(scan).await.unwrap_or(Ok(Vec::new()));
         let mut garbage: Vec<((Ino, Generation), Garbage)> = self.alarm.check(found)?;
         let Some(&((ino, Generation(last)), _)) = garbage.last() else { return Ok(None) };
         let pass = {

@@ -5,7 +5,7 @@
 use plait_proto::cluster::Space;
 use plait_proto::mds::Seat;
 use plait_proto::{
-    Attr, Cookie, Generation, Ino, Layout, Name, SessionId, TargetId, TargetUuid, codec,
+    Attr, Cookie, Generation, Ino, Layout, Name, SessionId, Stamp, TargetId, TargetUuid, codec,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -91,6 +91,7 @@ records! {
     Xattr: Blobs, b'x', (Ino, Vec<u8>);
     Orphan: Queues, b'o', Ino;
     Unsettled: Queues, b'u', Ino;
+    Suspect: Queues, b'l', Ino;
     Garbage: Queues, b'g', (Ino, Generation);
     Count: Server, b'c', Counter;
     Member: Server, b's', SessionId;
@@ -104,6 +105,16 @@ pub(crate) struct Inode {
     pub phase: Phase,
     /// The size has shrunk, and objects may still reach past it.
     pub must_cut: bool,
+    pub suspicion: Suspicion,
+}
+
+/// Whether a server may have lost changes to an inode, and who knows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Suspicion {
+    None,
+    /// The next `fsync` fails.
+    Untold,
+    Told,
 }
 
 /// How far a file's inode can be trusted about its objects.
@@ -137,6 +148,10 @@ pub(crate) struct Orphan;
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Unsettled;
 
+/// An inode under suspicion.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Suspect;
+
 /// A generation of objects that no inode refers to.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Garbage(pub std::sync::Arc<Layout>);
@@ -149,9 +164,10 @@ pub(crate) struct Count(pub u64);
 pub(crate) struct Member(pub Seat);
 
 /// The last change made on a slot, and the inodes that its reply describes.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Outcome {
     pub sequence: u64,
+    pub number: Stamp,
     pub inos: Vec<Ino>,
 }
 
@@ -161,6 +177,8 @@ pub(crate) struct Target {
     pub host: String,
     pub addresses: Vec<String>,
     pub space: Space,
+    /// The run of a server that has it.
+    pub tenure: Stamp,
 }
 
 fn key_of<R: Record>(key: &impl Key) -> Vec<u8> {

@@ -3,13 +3,14 @@
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::Waker;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use plait_host::Instant;
 use plait_net::{Connection, Request, Role, Service};
 use plait_proto::cluster::{GetRoster, GetStatus, GetTargets, Register, Report};
 use plait_proto::mds::{
     Acquire, Attach, CancelLock, Change, Detach, FlockClosing, GetAttr, GetXattr, Heartbeat, List,
-    ListXattrs, Lookup, ReadInline, Reclaim, Return, SetLock, Sync, TestLock,
+    ListXattrs, Lookup, LossTold, ReadInline, Reclaim, Reconcile, Return, SetLock, Sync, TestLock,
 };
 use plait_proto::{Call, FsError, FsResult, SessionId};
 
@@ -25,7 +26,7 @@ impl Service for Mds {
         let runtime = self.runtime.clone();
         let mut work: Pin<Box<dyn Future<Output = ()> + Send>> = Box::pin(self.serve(request));
         if work.as_mut().poll(&mut std::task::Context::from_waker(Waker::noop())).is_pending() {
-            runtime.spawn(work);
+            runtime.spawn(plait_host::own(work));
         }
     }
 
@@ -67,7 +68,10 @@ impl Mds {
         match request.op() {
             Attach::OP => answer(request, |call| mds.attach(connection, call)).await,
             Reclaim::OP => mds.at_once(request, |s, id, call| mds.reclaim(s, id, &call)),
-            Heartbeat::OP => mds.at_once(request, |s, id, Heartbeat| s.heartbeat(id)),
+            Heartbeat::OP => mds.at_once(request, |s, id, call: Heartbeat| s.beat(id, &call)),
+            Reconcile::OP => {
+                answer::<Reconcile, _>(request, |c| mds.reconcile(connection, c)).await
+            }
             Detach::OP => mds.at_once(request, |s, id, Detach| mds.detach(s, id)),
             Return::OP => mds.at_once(request, |s, id, call: Return| mds.take_back(s, id, &call)),
 
@@ -90,7 +94,8 @@ impl Mds {
                 let change = async |call| mds.change(connection, &call, &payload?).await;
                 answer::<Change, _>(request, change).await;
             }
-            Sync::OP => answer(request, |Sync| mds.sync()).await,
+            Sync::OP => answer(request, |call| mds.sync_inode(connection, call)).await,
+            LossTold::OP => mds.at_once(request, |state, _, call| state.loss_told(call)),
 
             SetLock::OP => mds.set_lock(request).await,
             TestLock::OP => {

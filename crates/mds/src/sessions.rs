@@ -1,11 +1,12 @@
 //! Client sessions: their connections, their last changes, and when they must end.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use plait_host::Instant;
 use plait_net::{Connection, ConnectionId};
 use plait_proto::mds::Seat;
-use plait_proto::{FsError, FsResult, Ino, SessionId, Tag};
+use plait_proto::{FsError, FsResult, Ino, SessionId, Stamp, Tag};
 use rustc_hash::FxHashMap;
 
 use crate::records::{Member, Outcome, Slot};
@@ -19,17 +20,32 @@ pub(crate) struct Session {
     pub seat: Seat,
     pub connection: Option<Connection>,
     pub heard: Instant,
+    /// Recalls that may be unanswered, each with when it last made progress or had an excuse.
+    pub recalls: FxHashMap<Ino, Instant>,
+    /// It is to be evicted, as soon as it cannot be trusting its caches.
+    pub doomed: bool,
+    /// The number of its latest change.
+    pub kept: Stamp,
     /// The last change on each slot. Failures changed nothing, so they are not on disk.
-    outcomes: FxHashMap<u16, (u64, FsResult<Vec<Ino>>)>,
+    outcomes: FxHashMap<u16, (u64, FsResult<Outcome>)>,
 }
 
 impl Session {
     fn new(seat: Seat, now: Instant) -> Self {
-        Self { seat, connection: None, heard: now, outcomes: FxHashMap::default() }
+        let (recalls, outcomes) = Default::default();
+        Self {
+            seat,
+            connection: None,
+            heard: now,
+            recalls,
+            doomed: false,
+            kept: Stamp::default(),
+            outcomes,
+        }
     }
 
     /// What came of the change `tag`, if it has been tried.
-    pub(crate) fn outcome(&self, tag: Tag) -> Option<FsResult<Vec<Ino>>> {
+    pub(crate) fn outcome(&self, tag: Tag) -> Option<FsResult<Outcome>> {
         match self.outcomes.get(&tag.slot) {
             _ if tag.slot >= Tag::SLOTS => Some(Err(FsError::BadMessage)),
             Some((last, result)) if *last == tag.sequence => Some(result.clone()),
@@ -38,7 +54,8 @@ impl Session {
         }
     }
 
-    pub(crate) fn remember(&mut self, tag: Tag, result: FsResult<Vec<Ino>>) {
+    pub(crate) fn remember(&mut self, tag: Tag, result: FsResult<Outcome>) {
+        self.kept = result.as_ref().map_or(self.kept, |outcome| outcome.number.max(self.kept));
         self.outcomes.insert(tag.slot, (tag.sequence, result));
     }
 }
@@ -58,9 +75,9 @@ impl Sessions {
             all.insert(id, Session::new(seat, now));
         }
         for item in tables.store.all::<Outcome>() {
-            let ((id, Slot(slot)), Outcome { sequence, inos }) = tables.alarm.check(item)?;
+            let ((id, Slot(slot)), outcome) = tables.alarm.check(item)?;
             if let Some(session) = all.get_mut(&id) {
-                session.remember(Tag { slot, sequence }, Ok(inos));
+                session.remember(Tag { slot, sequence: outcome.sequence }, Ok(outcome));
             }
         }
         let awaited = all.keys().copied().collect();

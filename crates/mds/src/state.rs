@@ -5,16 +5,18 @@
 
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
-use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard};
-use plait_disk::Home;
-use plait_net::{Connection, ObjectServers, Request, Slots};
+use plait_disk::Disk;
+use plait_host::Instant;
+use plait_net::{Connection, ObjectServers, Request};
 use plait_proto::callback::Recall;
 use plait_proto::cluster::Space;
 use plait_proto::mds::{MAX_BATCH, SetLock};
 use plait_proto::oss::Pass;
-use plait_proto::{Call, Entry, Epoch, FsError, FsResult, Ino, Lease, SessionId, Timestamp};
+use plait_proto::{
+    Call, Entry, Epoch, FileBody, FsError, FsResult, Ino, Lease, SessionId, Stamp, Timestamp,
+};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, oneshot};
@@ -23,10 +25,10 @@ use crate::Tuning;
 use crate::leases::{Action, Blocked, Claim, Leases, Need, Ticket};
 use crate::locks::{Locks, WaitKey};
 use crate::objects::{Job, Polls};
-use crate::records::{Inode, Phase};
+use crate::records::{Count, Inode, Phase};
 use crate::sessions::Sessions;
 use crate::store::Store;
-use crate::tables::{Alarm, Tables};
+use crate::tables::{Alarm, ROLLED_BACK, Tables};
 use crate::targets::Targets;
 
 /// Below this much room, or a twentieth of its disk, the MDS takes nothing new. Deleting writes
@@ -38,7 +40,6 @@ pub(crate) struct Mds {
     pub store: Arc<Store>,
     pub alarm: Alarm,
     pub servers: ObjectServers,
-    pub slots: Slots,
     pub polls: Polls,
     /// Rung when a job or recovery ends.
     pub freed: Notify,
@@ -49,7 +50,7 @@ pub(crate) struct Mds {
     pub host: String,
     pub addresses: std::sync::OnceLock<Vec<String>>,
     /// Last, so that the directory stays locked until the store has closed.
-    pub home: Home,
+    pub disk: Box<dyn Disk>,
 }
 
 pub(crate) struct State {
@@ -62,6 +63,13 @@ pub(crate) struct State {
     pub pass: Pass,
     /// Files with a job under way. Nothing else may touch their data or lease them.
     pub busy: FxHashSet<Ino>,
+    /// Files whose promotion is not on disk yet, as they were before it. Replies show them so, or
+    /// a client could write to objects that a power loss then disowns.
+    pub unpublished: FxHashMap<Ino, FileBody>,
+    /// See [`ROLLED_BACK`].
+    pub rolled_back: Stamp,
+    /// Changes up to this number are on disk.
+    pub durable: Stamp,
     /// Where in the store a file last entered the phase `Writing`.
     pub last_unsettling: u64,
     /// Counts Exclusive leases asked for and granted, under any of which a file may have shrunk.
@@ -101,6 +109,9 @@ impl State {
             // A new session and epoch fence whatever the last run still has in flight.
             pass: Pass { session: tables.new_session()?, epoch: Epoch(first_stamp.0) },
             busy: FxHashSet::default(),
+            unpublished: FxHashMap::default(),
+            rolled_back: Stamp(tables.read(&ROLLED_BACK)?.map_or(0, |Count(stamp)| stamp)),
+            durable: Stamp::default(),
             last_unsettling: tables.store.position(),
             exclusive_grants: 0,
             space,
@@ -159,6 +170,10 @@ impl Drop for Locked<'_> {
             }
         }
         for (session, grants) in recalls {
+            if let Ok(session) = state.sessions.get(session) {
+                let now = Instant::now();
+                session.recalls.extend(grants.iter().map(|(ino, _)| (*ino, now)));
+            }
             for batch in grants.chunks(MAX_BATCH) {
                 self.mds.tell(state, session, Recall(batch.to_vec()));
             }
@@ -180,11 +195,11 @@ impl Mds {
     /// its recalls.
     pub(crate) fn tell<C: Call>(&self, state: &State, session: SessionId, call: C) {
         if let Some(connection) = state.sessions.connection(session).cloned() {
-            self.runtime.spawn(async move {
+            self.runtime.spawn(plait_host::own(async move {
                 if connection.call(&call).await.is_err() {
                     connection.close();
                 }
-            });
+            }));
         }
     }
 
@@ -193,7 +208,7 @@ impl Mds {
             return Ok(());
         }
         let store = self.store.clone();
-        let synced = tokio::task::spawn_blocking(move || store.sync()).await;
+        let synced = plait_host::offload(move || store.sync()).await;
         self.alarm.check(synced.map_err(|_| FsError::Busy)?)
     }
 
@@ -215,7 +230,8 @@ impl Mds {
                     Err(error) => Err(Stop::Fail(error)),
                     Ok(_) if state.sessions.recovering() => Err(Stop::Busy),
                     Ok(session) => {
-                        let (now, time) = (Instant::now(), Timestamp::now());
+                        let (now, time) =
+                            (Instant::now(), Timestamp::from(plait_host::wall_clock()));
                         op(&mut Context { state: &mut state, claim, session, now, time })
                     }
                 };
@@ -233,7 +249,7 @@ impl Mds {
                 (stop, woken)
             };
             match stop {
-                Stop::Wait(Some(until)) => drop(tokio::time::timeout_at(until.into(), woken).await),
+                Stop::Wait(Some(until)) => drop(tokio::time::timeout_at(until, woken).await),
                 Stop::Wait(None) => drop(woken.await),
                 Stop::Job(ino, job) => failure = self.perform(ino, job).await.err(),
                 Stop::Busy | Stop::Fail(_) => freed.await,
@@ -306,7 +322,7 @@ impl Context<'_> {
 
     /// Describes `inode` for the reply, with a Read lease if one can be had for free. The request
     /// is done with the queues by now.
-    pub(crate) fn entry(&mut self, inode: Inode) -> FsResult<Entry> {
+    pub(crate) fn entry(&mut self, mut inode: Inode) -> FsResult<Entry> {
         let Self { state, claim, session, now, .. } = self;
         state.leases.leave(claim);
         let ino = inode.attr.ino;
@@ -317,6 +333,9 @@ impl Context<'_> {
             && inode.attr.nlink > 0
             && !state.busy.contains(&ino)
             && state.leases.offer(*session, ino, stamp, *now);
+        if let Some((file, before)) = inode.attr.file_mut().zip(state.unpublished.get(&ino)) {
+            (file.objects, file.data_version) = (before.objects.clone(), before.data_version);
+        }
         Ok(Entry { attr: inode.attr, stamp, grant: granted.then_some(Lease::Read), exact })
     }
 }

@@ -1,18 +1,21 @@
 //! Typed access to the store: an inode cache, ids that are never reused, and transactions.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use hashlink::{LinkedHashMap, LruCache};
+use plait_host::{Instant, Watch};
 use plait_proto::change::Place;
 use plait_proto::{FsError, FsId, FsResult, Ino, SessionId, Stamp};
 use rustc_hash::FxBuildHasher;
-use tokio::sync::watch;
 
-use crate::records::{self, Count, Counter, Dirent, Inode, Orphan, Phase, Record, Unsettled};
+use crate::records::{
+    self, Count, Counter, Dirent, Inode, Orphan, Phase, Record, Suspect, Suspicion, Unsettled,
+};
 use crate::store::{Batch, Store, StoreError, StoreResult};
 
 const FILES: Counter = Counter(0);
+/// The first stamp of the last run that began without changes of the run before.
+pub(crate) const ROLLED_BACK: Counter = Counter(4);
 
 /// Ids come from ranges that are synced before use, so a power loss cannot bring one back.
 #[derive(Clone, Copy)]
@@ -28,23 +31,26 @@ impl Series {
         match self {
             Self::Inodes => 1 << 16,
             Self::Sessions => 1 << 10,
-            Self::Stamps => 1 << 32,
+            Self::Stamps => 1 << 28,
         }
     }
 }
 
 /// Turns the store's errors into replies, and stops the server when the store is past use.
 #[derive(Clone)]
-pub(crate) struct Alarm(pub watch::Sender<Option<String>>);
+pub(crate) struct Alarm(pub Arc<Watch<Option<String>>>);
 
 impl Alarm {
     pub(crate) fn check<T>(&self, result: StoreResult<T>) -> FsResult<T> {
         result.map_err(|error| {
+            if let StoreError::Full = error {
+                return FsError::NoSpace;
+            }
             tracing::error!("{error}");
             if let StoreError::Damaged(_) | StoreError::TooNew(..) = error {
                 return FsError::Corrupt;
             }
-            self.0.send_modify(|cause| _ = cause.get_or_insert(error.to_string()));
+            self.0.update(|cause| _ = cause.get_or_insert(error.to_string()));
             FsError::Disk
         })
     }
@@ -60,6 +66,7 @@ pub(crate) struct Tables {
     pub files: u64,
     pub orphans: Backlog,
     pub unsettled: Backlog,
+    pub suspects: Backlog,
     cache: LruCache<Ino, Inode, FxBuildHasher>,
     ids: [std::ops::Range<u64>; 4],
 }
@@ -109,11 +116,13 @@ impl Tables {
         };
         Ok(Self {
             fs,
-            alarm: Alarm(watch::Sender::new(None)),
+            alarm: Alarm(Arc::default()),
             files: count(FILES)?.unwrap_or(0),
             orphans: (store.all::<Orphan>().map(|item| Ok((item?.0, now))))
                 .collect::<StoreResult<_>>()?,
             unsettled: (store.all::<Unsettled>().map(|item| Ok((item?.0, now))))
+                .collect::<StoreResult<_>>()?,
+            suspects: (store.all::<Suspect>().map(|item| Ok((item?.0, now))))
                 .collect::<StoreResult<_>>()?,
             cache: LruCache::with_hasher(cached_inodes.max(1), FxBuildHasher),
             ids: [
@@ -153,6 +162,11 @@ impl Tables {
     /// No session has had this id or a higher one.
     pub(crate) fn session_horizon(&self) -> SessionId {
         SessionId(self.ids[Series::Sessions as usize].start)
+    }
+
+    /// No change so far has a higher number.
+    pub(crate) fn last_stamp(&self) -> Stamp {
+        Stamp(self.ids[Series::Stamps as usize].start - 1)
     }
 
     /// Also the source of epochs and generations, which only need to rise.
@@ -196,20 +210,24 @@ impl Tables {
         dirent.map(|dirent| self.inode(dirent.ino)).transpose()
     }
 
-    /// Writes `txn`, and with it the lists of orphans and unsettled files that follow from it.
+    /// Writes `txn`, and with it the lists that follow from it: orphans, unsettled and suspects.
     pub(crate) fn commit(&mut self, mut txn: Txn) -> FsResult<()> {
         let (inodes, deleted) = (std::mem::take(&mut txn.inodes), std::mem::take(&mut txn.deleted));
         let states = || {
-            let live = inodes.iter().map(|inode| {
-                (inode.attr.ino, inode.attr.nlink == 0, inode.phase != Phase::Settled)
+            let live = inodes.iter().map(|Inode { attr, phase, suspicion, .. }| {
+                (
+                    attr.ino,
+                    [attr.nlink == 0, *phase != Phase::Settled, *suspicion != Suspicion::None],
+                )
             });
-            live.chain(deleted.iter().map(|ino| (*ino, false, false)))
+            live.chain(deleted.iter().map(|ino| (*ino, [false; 3])))
         };
         inodes.iter().for_each(|inode| txn.put(&inode.attr.ino, inode));
         deleted.iter().for_each(|ino| txn.delete::<Inode>(ino));
-        for (ino, orphan, unsettled) in states() {
+        for (ino, [orphan, unsettled, suspect]) in states() {
             mark(&mut txn, &self.orphans, ino, orphan, Orphan);
             mark(&mut txn, &self.unsettled, ino, unsettled, Unsettled);
+            mark(&mut txn, &self.suspects, ino, suspect, Suspect);
         }
         let files = (self.files + txn.made).saturating_sub(deleted.len() as u64);
         if files != self.files {
@@ -218,9 +236,9 @@ impl Tables {
         self.alarm.check(txn.failure.map_or_else(|| self.store.write(txn.batch), Err))?;
 
         let now = Instant::now();
-        for (ino, orphan, unsettled) in states() {
-            for (backlog, listed) in [(&mut self.orphans, orphan), (&mut self.unsettled, unsettled)]
-            {
+        for (ino, lists) in states() {
+            let backlogs = [&mut self.orphans, &mut self.unsettled, &mut self.suspects];
+            for (backlog, listed) in backlogs.into_iter().zip(lists) {
                 match listed {
                     true => backlog.insert(ino, now),
                     false => backlog.remove(&ino),

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::RwLock;
+use plait_host::Instant;
 use plait_net::{Connection, TargetMap};
-use plait_proto::cluster::{MAX_TARGETS, Register, Space, TargetInfo};
-use plait_proto::{FsError, FsResult, Stamp, TargetId};
+use plait_proto::cluster::{MAX_TARGETS, Register, Registered, Space, TargetInfo};
+use plait_proto::{Attr, FsError, FsResult, Stamp, TargetId};
 use rustc_hash::FxHashMap;
 
 use crate::placement::{Candidate, Placement};
@@ -16,6 +17,10 @@ use crate::tables::{Tables, Txn};
 
 /// A server that has not reported for this long gets no new files.
 const SILENCE: Duration = Duration::from_secs(10);
+/// One that has missed two reports may be replaced, and excuses a client that cannot reach it.
+const LAPSE: Duration = Duration::from_millis(2500);
+/// With less room than this, or than a twentieth of its size, clients write through to a target.
+const CROWDED_BYTES: u64 = 1 << 30;
 /// After a start, servers have this long to register before files are placed without them.
 const HEAD_START: Duration = Duration::from_secs(3);
 const MAX_RAILS: usize = 8;
@@ -41,6 +46,8 @@ pub(crate) struct Targets {
     pub version: Stamp,
     pub placement: Placement,
     pub addresses: Arc<Addresses>,
+    /// Sorted.
+    pub crowded: Vec<TargetId>,
     known: BTreeMap<TargetId, Known>,
     started: Instant,
 }
@@ -49,14 +56,19 @@ impl Known {
     fn live_server(&self, now: Instant) -> Option<&Connection> {
         self.server.as_ref().filter(|server| !server.is_closed() && now < self.heard + SILENCE)
     }
+
+    fn punctual_server(&self, now: Instant) -> Option<&Connection> {
+        self.live_server(now).filter(|_| now < self.heard + LAPSE)
+    }
 }
 
 impl Targets {
     pub(crate) fn load(tables: &mut Tables, now: Instant) -> FsResult<Self> {
         let mut targets = Self {
             version: tables.stamp()?,
-            placement: Placement::new(fastrand::u64(..)),
+            placement: Placement::new(plait_host::random()),
             addresses: Arc::default(),
+            crowded: Vec::new(),
             known: BTreeMap::new(),
             started: now,
         };
@@ -80,7 +92,7 @@ impl Targets {
         server: &Connection,
         call: &Register,
         now: Instant,
-    ) -> FsResult<Vec<TargetId>> {
+    ) -> FsResult<Registered> {
         let mut texts = call.addresses.iter().chain([&call.host]);
         if !(1..=MAX_RAILS).contains(&call.addresses.len())
             || texts.any(|text| text.len() > MAX_HOST_BYTES)
@@ -103,20 +115,29 @@ impl Targets {
             {
                 return Err(FsError::TargetIndexTaken(id));
             }
+            let known = self.known.get(&id);
+            if known.zip(call.tenure).is_some_and(|(known, tenure)| tenure < known.record.tenure) {
+                return Err(FsError::Replaced(id));
+            }
             // At the same address it is a restart, whose old connection has yet to time out.
-            if self.known.get(&id).is_some_and(|known| {
-                known.live_server(now).is_some_and(|other| other.id() != server.id())
+            if known.is_some_and(|known| {
+                let expected = known.server.is_none() && now < known.heard + LAPSE;
+                (expected
+                    || known.punctual_server(now).is_some_and(|other| other.id() != server.id()))
                     && known.record.addresses != call.addresses
+                    && call.tenure.is_none()
             }) {
                 return Err(FsError::TargetServedElsewhere(id));
             }
             ids.push(id);
         }
+        let tenure = call.tenure.map_or_else(|| tables.stamp(), Ok)?;
         let records = call.targets.iter().map(|offer| Target {
             uuid: offer.uuid,
             host: call.host.clone(),
             addresses: call.addresses.clone(),
             space: offer.space,
+            tenure,
         });
         let mut txn = Txn::default();
         ids.iter().zip(records.clone()).for_each(|(id, record)| txn.put(id, &record));
@@ -126,7 +147,7 @@ impl Targets {
         }
         self.version = tables.stamp()?;
         self.survey(now);
-        Ok(ids)
+        Ok(Registered { indexes: ids, tenure })
     }
 
     pub(crate) fn report(
@@ -157,10 +178,20 @@ impl Targets {
             Candidate { id: *id, up, space: known.record.space, rank: *rank }
         });
         self.placement.survey(candidates.collect());
+        let crowded =
+            |space: Space| space.available_bytes < CROWDED_BYTES.min(space.total_bytes / 20);
+        let known = self.known.iter().filter(|(_, known)| crowded(known.record.space));
+        self.crowded = known.map(|(id, _)| *id).collect();
     }
 
     pub(crate) fn is_up(&self, id: TargetId, now: Instant) -> bool {
         self.known.get(&id).is_some_and(|known| known.live_server(now).is_some())
+    }
+
+    /// Whether every target that may have objects of the inode has just been heard from.
+    pub(crate) fn serve(&self, attr: &Attr, now: Instant) -> bool {
+        let server = |target| self.known.get(&target)?.punctual_server(now);
+        attr.stripes().all(|stripe| server(stripe.target).is_some())
     }
 
     pub(crate) fn list(&self, now: Instant) -> Vec<TargetInfo> {
@@ -169,6 +200,7 @@ impl Targets {
             host: known.record.host.clone(),
             addresses: known.record.addresses.clone(),
             wire: known.live_server(now).map(Connection::wire),
+            tenure: known.record.tenure,
             space: known.record.space,
         };
         self.known.iter().map(info).collect()

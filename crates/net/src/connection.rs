@@ -3,7 +3,6 @@
 use std::fmt;
 use std::net::SocketAddr;
 use std::pin::pin;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use bytes::{BufMut, Bytes};
@@ -119,10 +118,9 @@ impl Connection {
         service: Option<Arc<dyn Service>>,
         on_start: impl FnOnce(&Self),
     ) -> Self {
-        static LAST_ID: AtomicU64 = AtomicU64::new(0);
         let Stream { reader, link, wire, local, peer } = stream;
         let shared = Arc::new(Shared {
-            id: ConnectionId(LAST_ID.fetch_add(1, Relaxed) + 1),
+            id: ConnectionId(plait_host::serial()),
             agreement,
             wire,
             local,
@@ -141,8 +139,8 @@ impl Connection {
         });
         let connection = Self { shared, _owner: None };
         on_start(&connection);
-        let reading = tokio::spawn(inbox::run(connection.clone(), reader, service.clone()));
-        tokio::spawn(Teardown(connection.clone()).run(reading, service));
+        let reading = plait_host::spawn(inbox::run(connection.clone(), reader, service.clone()));
+        plait_host::spawn(Teardown(connection.clone()).run(reading, service));
         let owner = matches!(connection.shared.end, End::Dialler)
             .then(|| Arc::new(CloseOnDrop(connection.clone())));
         Self { _owner: owner, ..connection }

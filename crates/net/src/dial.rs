@@ -8,17 +8,21 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use if_addrs::IfAddr;
 use plait_proto::FsId;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::connection::End;
 use crate::handshake::{self, Agreement};
 use crate::limits::CONNECT_DEADLINE;
 use crate::link::Stream;
-use crate::{Connection, DEFAULT_MDS_PORT, Key, NetError, Network, Service, Transport, Wire, tcp};
+use crate::{Connection, DEFAULT_MDS_PORT, Key, NetError, Network, Service, Transport, Wire};
 
 /// An address's lead over the next one: far more than a live server needs, and little to lose on
 /// a dead one.
 const HEAD_START: Duration = Duration::from_millis(500);
+
+const FIRST_REDIAL: Duration = Duration::from_millis(5);
+/// A server that is back is in use again within this time.
+const LONGEST_REDIAL: Duration = Duration::from_millis(250);
 
 /// A local address to dial from, and its subnet.
 pub(crate) struct Source(IfAddr);
@@ -56,10 +60,43 @@ impl Network {
     ) -> Result<Connection, NetError> {
         let mut attempts = Vec::new();
         for name in addrs {
-            attempts.push(self.greet_name(name, fs, key));
+            attempts.push(self.greet_name(name, None, fs, key));
         }
         let (stream, agreement) = first_success(attempts).await?;
         Ok(Connection::start(stream, agreement, End::Dialler, callbacks, |_| {}))
+    }
+
+    /// Tries until a server answers, other than the one at `except`. Each address has its own
+    /// tries, so that one whose machine is dead does not delay the finding of its standby.
+    pub async fn reconnect(
+        &self,
+        addrs: &[String],
+        except: Option<SocketAddr>,
+        (fs, key): (FsId, &Key),
+        callbacks: Option<Arc<dyn Service>>,
+    ) -> Connection {
+        let mut tries = FuturesUnordered::new();
+        for (place, name) in (0..).zip(addrs) {
+            tries.push(async move {
+                // Enough to prefer the earlier of two that work.
+                sleep(FIRST_REDIAL * 10 * place).await;
+                let (mut pause, mut complaint) = (FIRST_REDIAL, None);
+                loop {
+                    match self.greet_name(name, except, Some(fs), key).await {
+                        Ok(greeted) => return greeted,
+                        Err(NetError::NoAddress) => {}
+                        Err(error) if complaint.as_ref() == Some(&error) => {}
+                        Err(error) => tracing::warn!("{}", complaint.insert(error)),
+                    }
+                    sleep(pause).await;
+                    pause = LONGEST_REDIAL.min(pause * 2);
+                }
+            });
+        }
+        let Some((stream, agreement)) = tries.next().await else {
+            return std::future::pending().await;
+        };
+        Connection::start(stream, agreement, End::Dialler, callbacks, |_| {})
     }
 
     /// A bare link, on which nothing has been said yet.
@@ -70,7 +107,7 @@ impl Network {
         let dialling = async {
             match (wire, &self.0.rdma) {
                 (Wire::Tcp, _) if self.0.transport != Transport::Rdma => {
-                    tcp::dial(peer, source).await
+                    self.0.tcp.dial(peer, source).await
                 }
                 (Wire::Rdma, Some(rdma)) => rdma.dial(peer, source).await,
                 _ => Err(unreachable("this process does not use that transport")),
@@ -82,11 +119,12 @@ impl Network {
     async fn greet_name(
         &self,
         name: &str,
+        except: Option<SocketAddr>,
         fs: Option<FsId>,
         key: &Key,
     ) -> Result<(Stream, Agreement), NetError> {
         let mut attempts = Vec::new();
-        for peer in resolve(name).await? {
+        for peer in resolve(name).await?.into_iter().filter(|peer| Some(*peer) != except) {
             attempts.push(self.greet_on_best_wire(peer, fs, key));
         }
         first_success(attempts).await

@@ -31,6 +31,9 @@ pub const KEEPALIVE_TICK: Duration = Duration::from_millis(2500);
 /// Checks in a row without a sign of the peer that close a connection: 15 s, three lost pings.
 pub const SILENT_TICKS: u32 = 6;
 
+/// With a heartbeat unanswered for this long, the other addresses of the MDS are tried meanwhile.
+pub const HEARTBEAT_PATIENCE: Duration = Duration::from_secs(2);
+
 /// For resolving a name, for setting up a link, and for the handshake, each. Outlasts two lost
 /// SYNs.
 pub const CONNECT_DEADLINE: Duration = Duration::from_secs(4);

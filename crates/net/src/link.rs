@@ -3,7 +3,7 @@
 
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
@@ -79,11 +79,18 @@ impl Stream {
 }
 
 /// A link that a peer has asked for, and that may take a while to come up.
-pub(crate) type Incoming = BoxFuture<'static, Result<Stream, NetError>>;
+pub type Incoming = BoxFuture<'static, Result<Stream, NetError>>;
 
 /// A listening address on one wire.
-pub(crate) trait Acceptor: Send + 'static {
+pub trait Acceptor: Send + 'static {
     fn address(&self) -> SocketAddr;
 
     fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Incoming>>;
+}
+
+/// TCP, or the simulation's stand-in for it.
+pub trait Sockets: Send + Sync + 'static {
+    fn dial(&self, peer: SocketAddr, source: Option<IpAddr>) -> Incoming;
+
+    fn listen(&self, address: SocketAddr) -> Result<Box<dyn Acceptor>, NetError>;
 }

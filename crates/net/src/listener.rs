@@ -71,7 +71,7 @@ impl Listener {
             let offers_rdma = rdma.is_some();
             for acceptor in tcp.into_iter().chain(rdma) {
                 let door = Arc::new(Door { acceptor: Mutex::new(Some(acceptor)), offers_rdma });
-                accepting.spawn(host.clone().accept(door.clone()));
+                accepting.spawn(plait_host::own(host.clone().accept(door.clone())));
                 doors.push(door);
             }
         }
@@ -127,7 +127,7 @@ impl Host {
                 handshakes.join_next().await;
             }
             let greeting = self.clone().greet(incoming, door.offers_rdma);
-            by_age.push_back((Instant::now(), handshakes.spawn(greeting)));
+            by_age.push_back((Instant::now(), handshakes.spawn(plait_host::own(greeting))));
         }
     }
 

@@ -11,6 +11,7 @@ use crate::buffer::Pool;
 use crate::connection::HeapPools;
 use crate::dial::Source;
 use crate::limits::HEAP_POOL_BYTES;
+use crate::link::Sockets;
 use crate::listener::Bound;
 use crate::rdma::Rdma;
 use crate::{Key, Listener, NetConfig, NetError, Role, Service, Transport, tcp};
@@ -25,6 +26,7 @@ pub struct Network(pub(crate) Arc<Shared>);
 pub(crate) struct Shared {
     pub(crate) transport: Transport,
     pub(crate) sources: Vec<Source>,
+    pub(crate) tcp: Box<dyn Sockets>,
     pub(crate) rdma: Option<Rdma>,
     /// Servers of which the log already says why they are reached by TCP.
     pub(crate) explained: Mutex<FxHashSet<IpAddr>>,
@@ -34,6 +36,11 @@ pub(crate) struct Shared {
 impl Network {
     /// Call it inside a tokio runtime. Where RDMA cannot work, `rdma` fails and `auto` logs why.
     pub fn new(config: NetConfig) -> Result<Self, NetError> {
+        Self::over(Box::new(tcp::Tcp), config)
+    }
+
+    /// As [`new`](Self::new), with something else for TCP.
+    pub fn over(tcp: Box<dyn Sockets>, config: NetConfig) -> Result<Self, NetError> {
         let sources = Source::find(&config.source_addresses)?;
         let rdma = match config.transport {
             Transport::Tcp => None,
@@ -60,7 +67,7 @@ impl Network {
             replies: Pool::heap(HEAP_POOL_BYTES),
         };
         let (transport, explained) = (config.transport, Mutex::default());
-        Ok(Self(Arc::new(Shared { transport, sources, rdma, explained, pools })))
+        Ok(Self(Arc::new(Shared { transport, sources, tcp, rdma, explained, pools })))
     }
 
     /// Serves holders of `key`, the admin key, and of its client key.
@@ -86,7 +93,7 @@ impl Network {
 
     async fn bind(&self, address: SocketAddr) -> Result<Bound, NetError> {
         let Some(rdma) = self.rdma_for(address.ip()) else {
-            return Ok(Bound { tcp: Some(tcp::listen(address)?), rdma: None });
+            return Ok(Bound { tcp: Some(self.0.tcp.listen(address)?), rdma: None });
         };
         if self.0.transport == Transport::Rdma {
             return Ok(Bound { tcp: None, rdma: Some(rdma.listen(address).await?) });
@@ -94,7 +101,7 @@ impl Network {
         let mut tries = if address.port() == 0 { PORT_TRIES } else { 1 };
         loop {
             tries -= 1;
-            let tcp = tcp::listen(address)?;
+            let tcp = self.0.tcp.listen(address)?;
             let rdma = match rdma.listen(tcp.address()).await {
                 Ok(acceptor) => Some(acceptor),
                 Err(NetError::PortInUse { .. }) if tries > 0 => continue,

@@ -2,17 +2,17 @@
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
-use plait_proto::{Call, FsError, FsId, FsResult, TargetId};
+use plait_proto::{Call, FsError, FsId, FsResult, Tag, TargetId};
 use rustc_hash::FxHashMap;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
-use crate::{CallError, Connection, Key, NetError, Network, Wire};
+use crate::{CallError, Connection, Key, NetError, Network, SlotGuard, Slots, Wire};
 
 const FIRST_BACK_OFF: Duration = Duration::from_millis(2);
 /// A server that is back is in use again within this time.
@@ -38,6 +38,8 @@ pub struct ObjectServers {
     dialler: Arc<Dialler>,
     map: Arc<dyn TargetMap>,
     servers: RwLock<FxHashMap<TargetId, Arc<Server>>>,
+    /// Each target has its own, so that writes which wait for one hold up none to the others.
+    slots: RwLock<FxHashMap<TargetId, Slots>>,
 }
 
 struct Dialler {
@@ -51,6 +53,8 @@ struct Server {
     rails: Mutex<Vec<Rail>>,
     turn: AtomicUsize,
     dialled: Notify,
+    /// Set with `rails` locked.
+    abandoned: AtomicBool,
 }
 
 #[derive(Default)]
@@ -62,7 +66,35 @@ struct Rail {
 
 impl ObjectServers {
     pub fn new(net: Network, fs: FsId, key: Key, map: Arc<dyn TargetMap>) -> Self {
-        Self { dialler: Arc::new(Dialler { net, fs, key }), map, servers: RwLock::default() }
+        let dialler = Arc::new(Dialler { net, fs, key });
+        Self { dialler, map, servers: RwLock::default(), slots: RwLock::default() }
+    }
+
+    /// The tag for a call that changes an object on `target`.
+    pub async fn slot(&self, target: TargetId) -> SlotGuard {
+        let known = self.slots.read().get(&target).cloned();
+        let new = || Slots::new(0..Tag::SLOTS);
+        let slots =
+            known.unwrap_or_else(|| self.slots.write().entry(target).or_insert_with(new).clone());
+        slots.take().await
+    }
+
+    /// Another server has taken the target over. Calls stop waiting for the last one, whose
+    /// machine may be too dead to reset a connection.
+    pub fn abandon(&self, target: TargetId) {
+        let Some(server) = self.servers.write().remove(&target) else { return };
+        let rails = server.rails.lock();
+        server.abandoned.store(true, Relaxed);
+        rails.iter().filter_map(Rail::live).for_each(Connection::close);
+        server.dialled.notify_waiters();
+    }
+
+    /// Whether the target's server has been tried, and is connected on no rail.
+    pub fn is_cut_off(&self, target: TargetId) -> bool {
+        self.servers.read().get(&target).is_some_and(|server| {
+            let rails = server.rails.lock();
+            rails.iter().all(|rail| rail.last.is_some() && rail.live().is_none())
+        })
     }
 
     /// Waits for as long as the server is away, and resends until it answers.
@@ -137,14 +169,17 @@ impl ObjectServers {
 
     fn server(&self, target: TargetId) -> Option<Arc<Server>> {
         let addresses = self.map.addresses(target).filter(|addresses| !addresses.is_empty())?;
-        let is_it = |server: &&Arc<Server>| server.addresses == addresses;
+        let is_it = |server: &&Arc<Server>| {
+            server.addresses == addresses && !server.abandoned.load(Relaxed)
+        };
         if let Some(server) = self.servers.read().get(&target).filter(is_it) {
             return Some(server.clone());
         }
         let mut servers = self.servers.write();
         let server = servers.values().find(is_it).cloned().unwrap_or_else(|| {
             let rails = Mutex::new(addresses.iter().map(|_| Rail::default()).collect());
-            Arc::new(Server { addresses, rails, turn: AtomicUsize::new(0), dialled: Notify::new() })
+            let (turn, abandoned) = (AtomicUsize::new(0), AtomicBool::new(false));
+            Arc::new(Server { addresses, rails, turn, dialled: Notify::new(), abandoned })
         });
         servers.insert(target, server.clone());
         Some(server)
@@ -162,6 +197,9 @@ impl Server {
             let dialled = pin!(self.dialled.notified());
             {
                 let mut rails = self.rails.lock();
+                if self.abandoned.load(Relaxed) {
+                    return Err(NetError::NoAddress);
+                }
                 if let Some(connection) = rails.iter().find_map(Rail::live) {
                     return Ok(connection.clone());
                 }
@@ -200,10 +238,13 @@ impl Server {
         }
         let address = [self.addresses[index].clone()];
         let (server, dialler) = (Arc::downgrade(self), dialler.clone());
-        tokio::spawn(async move {
+        plait_host::spawn(async move {
             let outcome = dialler.net.connect(&address, Some(dialler.fs), &dialler.key, None).await;
             if let Some(server) = server.upgrade() {
-                server.rails.lock()[index].record(&address[0], outcome);
+                let mut rails = server.rails.lock();
+                if !server.abandoned.load(Relaxed) {
+                    rails[index].record(&address[0], outcome);
+                }
                 server.dialled.notify_waiters();
             }
         });

@@ -10,10 +10,22 @@ use tokio::net::tcp::OwnedWriteHalf;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 use crate::limits::LISTEN_BACKLOG;
-use crate::link::{Acceptor, Incoming, Link, Stream};
+use crate::link::{Acceptor, Incoming, Link, Sockets, Stream};
 use crate::{Buffer, NetError, Wire};
 
-pub(crate) async fn dial(peer: SocketAddr, source: Option<IpAddr>) -> Result<Stream, NetError> {
+pub(crate) struct Tcp;
+
+impl Sockets for Tcp {
+    fn dial(&self, peer: SocketAddr, source: Option<IpAddr>) -> Incoming {
+        Box::pin(dial(peer, source))
+    }
+
+    fn listen(&self, address: SocketAddr) -> Result<Box<dyn Acceptor>, NetError> {
+        listen(address)
+    }
+}
+
+async fn dial(peer: SocketAddr, source: Option<IpAddr>) -> Result<Stream, NetError> {
     let connect = async {
         let socket = socket_for(peer)?;
         if let Some(source) = source {
@@ -34,7 +46,7 @@ pub(crate) async fn dial(peer: SocketAddr, source: Option<IpAddr>) -> Result<Str
     })
 }
 
-pub(crate) fn listen(address: SocketAddr) -> Result<Box<dyn Acceptor>, NetError> {
+fn listen(address: SocketAddr) -> Result<Box<dyn Acceptor>, NetError> {
     let bind = || -> io::Result<Box<dyn Acceptor>> {
         let socket = socket_for(address)?;
         socket.bind(address)?;

@@ -2,24 +2,17 @@
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
-use std::time::Duration;
 
 use hashlink::LinkedHashMap;
 use parking_lot::{Mutex, MutexGuard};
 use plait_proto::{FsError, FsResult, ObjectId};
 use rustc_hash::FxBuildHasher;
 use tokio::sync::RwLock;
-use tokio::time::Instant;
 
-use crate::object::{Memo, Object};
+use crate::object::Object;
 
 const MAX_SHARDS: usize = 64;
 const MIN_OBJECTS_PER_SHARD: usize = 64;
-/// How long a hidden length stays hidden at least: longer than its writer can be silent and not
-/// be evicted, with the default term.
-const HIDDEN_LIFE: Duration = Duration::from_secs(30);
-/// About 100 bytes each. A shard takes 500 new objects a second before this holds it back.
-const MAX_MEMOS_PER_SHARD: usize = 16_384;
 
 /// Whoever holds one, or a guard of its lock, keeps the object in the cache.
 pub(crate) type Handle = Arc<RwLock<Object>>;
@@ -33,8 +26,6 @@ pub(crate) struct Cache {
 struct Shard {
     /// Least recently used first.
     objects: LinkedHashMap<ObjectId, Handle, FxBuildHasher>,
-    /// What must outlive the descriptor of an object with a hidden length. Oldest first.
-    memos: LinkedHashMap<ObjectId, Memo, FxBuildHasher>,
 }
 
 impl Cache {
@@ -54,20 +45,16 @@ impl Cache {
 
     /// The object, and the one that made room for it, which the caller closes where it may block.
     /// Fails with `Busy` if all that could make room are in use.
-    pub(crate) fn get(
-        &self,
-        id: ObjectId,
-        now: impl FnOnce() -> Instant,
-    ) -> FsResult<(Handle, Option<Handle>)> {
+    pub(crate) fn get(&self, id: ObjectId) -> FsResult<(Handle, Option<Handle>)> {
         let mut shard = self.shard(id);
         if let Some(object) = shard.objects.to_back(&id) {
             return Ok((object.clone(), None));
         }
         let evicted = match shard.objects.len() < self.shard_capacity {
             true => None,
-            false => Some(shard.evict(now()).ok_or(FsError::Busy)?),
+            false => Some(shard.evict().ok_or(FsError::Busy)?),
         };
-        let object = Arc::new(RwLock::new(Object::new(id, shard.memos.remove(&id))));
+        let object = Arc::new(RwLock::new(Object::new(id)));
         shard.objects.insert(id, object.clone());
         Ok((object, evicted))
     }
@@ -85,20 +72,10 @@ impl Cache {
 }
 
 impl Shard {
-    fn evict(&mut self, now: Instant) -> Option<Handle> {
-        let young = |memo: &Memo| now.saturating_duration_since(memo.hidden_at) < HIDDEN_LIFE;
-        while self.memos.front().is_some_and(|(_, memo)| !young(memo)) {
-            self.memos.pop_front();
-        }
-        let room_for_memo = self.memos.len() < MAX_MEMOS_PER_SHARD;
+    fn evict(&mut self) -> Option<Handle> {
         // Handles are cloned only under the shard's lock, or from another handle, so an object
         // that is unused now stays unused.
-        let mut unused = self.objects.iter().filter(|(_, object)| Arc::strong_count(object) == 1);
-        let (id, memo) = unused.find_map(|(id, object)| {
-            let memo = object.try_read().ok()?.memo().filter(young);
-            (memo.is_none() || room_for_memo).then_some((*id, memo))
-        })?;
-        self.memos.extend(memo.map(|memo| (id, memo)));
+        let id = *self.objects.iter().find(|(_, object)| Arc::strong_count(object) == 1)?.0;
         self.objects.remove(&id)
     }
 }
@@ -120,7 +97,7 @@ mod tests {
     #[test]
     fn an_object_in_use_keeps_its_one_state() {
         let cache = Cache::new(2);
-        let get = |ino| cache.get(id(ino), Instant::now).map(|(object, _)| object);
+        let get = |ino| cache.get(id(ino)).map(|(object, _)| object);
         let held = get(1).unwrap();
         (2..50).for_each(|ino| drop(get(ino).unwrap()));
         assert!(Arc::ptr_eq(&held, &get(1).unwrap()));
@@ -129,30 +106,24 @@ mod tests {
     }
 
     #[test]
-    fn a_hidden_length_outlives_its_descriptor_for_a_while() {
+    fn a_hidden_length_outlives_its_descriptor() {
         let dir = tempfile::tempdir().unwrap();
         crate::format(dir.path(), None).unwrap();
         let (store, _) = Store::open(dir.path()).unwrap();
         let cache = Cache::new(1);
-        let load = |ino, now| {
-            let object = cache.get(id(ino), || now).unwrap().0.try_write_owned().unwrap();
+        let load = |ino| {
+            let object = cache.get(id(ino)).unwrap().0.try_write_owned().unwrap();
             object.load(&store).unwrap();
             object
         };
-        let start = Instant::now();
-        for (offset, hidden) in [(0, false), (10, true)] {
+        for (offset, hidden, lengths) in
+            [(0, false, (2, 2)), (10, true, (2, 12)), (12, false, (14, 14))]
+        {
             let extents = &[Extent { offset, length: 2 }];
-            load(1, start)
-                .edit(&store, &Edit::Write { extents, data: b"ab", hidden }, None)
-                .unwrap();
+            load(1).edit(&store, &Edit::Write { extents, data: b"ab", hidden }, None).unwrap();
+            drop(load(2));
+            let stat = load(1).stat().unwrap();
+            assert_eq!((stat.visible_length, stat.length), lengths);
         }
-        let lengths_at = |now| {
-            drop(load(2, now));
-            let stat = load(1, now).stat().unwrap();
-            (stat.visible_length, stat.length)
-        };
-        assert_eq!(lengths_at(start), (2, 12));
-        assert_eq!(lengths_at(start + HIDDEN_LIFE / 2), (2, 12));
-        assert_eq!(lengths_at(Instant::now() + HIDDEN_LIFE), (12, 12));
     }
 }

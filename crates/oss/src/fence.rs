@@ -5,10 +5,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
+use plait_host::{Bug, Watch};
 use plait_proto::cluster::Roster;
-use plait_proto::{Epoch, FsError, FsResult, SessionId, Tag};
+use plait_proto::{Epoch, FsError, FsResult, SessionId, Tag, TargetId};
 use rustc_hash::FxHashMap;
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
 
 const SHARDS: usize = 64;
 /// Several times the clients that a roster can list. It admits ids that it has not seen yet, so
@@ -21,7 +22,7 @@ pub(crate) struct Fence {
     shards: Box<[Mutex<Sessions>]>,
     /// Of the roster that every shard has.
     epoch: AtomicU64,
-    installed: watch::Sender<()>,
+    installed: Watch<()>,
     /// The newest epoch that anyone has named since the last fetch began.
     wanted: AtomicU64,
     behind: Notify,
@@ -30,7 +31,14 @@ pub(crate) struct Fence {
 #[derive(Default)]
 struct Sessions {
     roster: Arc<Roster>,
-    slots: FxHashMap<SessionId, FxHashMap<u16, Latest>>,
+    slots: FxHashMap<SessionId, FxHashMap<(TargetId, u16), Latest>>,
+}
+
+impl Sessions {
+    fn admit(&self, session: SessionId) -> FsResult<()> {
+        let admitted = self.roster.admits(session) || plait_host::is_planted(Bug::NoFencing);
+        if admitted { Ok(()) } else { Err(FsError::Evicted) }
+    }
 }
 
 /// The newest request seen on a slot.
@@ -51,7 +59,7 @@ impl Fence {
         Self {
             shards: (0..SHARDS).map(|_| Mutex::default()).collect(),
             epoch: AtomicU64::new(0),
-            installed: watch::Sender::new(()),
+            installed: Watch::new(()),
             wanted: AtomicU64::new(0),
             behind: Notify::new(),
         }
@@ -79,7 +87,7 @@ impl Fence {
             shard.roster = roster.clone();
         }
         self.epoch.store(roster.epoch.0, Ordering::Release);
-        self.installed.send_replace(());
+        self.installed.replace(());
     }
 
     /// Asks for a new roster if `epoch` is newer than ours.
@@ -102,49 +110,53 @@ impl Fence {
         if self.knows(epoch) {
             return Ok(());
         }
-        let mut installed = self.installed.subscribe();
         self.heard_of(epoch);
-        let caught_up = installed.wait_for(|()| self.knows(epoch));
-        match tokio::time::timeout(ROSTER_PATIENCE, caught_up).await {
-            Ok(Ok(_)) => Ok(()),
-            _ => Err(FsError::Busy),
-        }
+        let caught_up = self.installed.wait_for(|()| self.knows(epoch).then_some(()));
+        tokio::time::timeout(ROSTER_PATIENCE, caught_up).await.map_err(|_| FsError::Busy)
     }
 
     pub(crate) fn admit(&self, session: SessionId) -> FsResult<()> {
-        if self.shard(session).roster.admits(session) { Ok(()) } else { Err(FsError::Evicted) }
+        self.shard(session).admit(session)
     }
 
     /// Judges a change. The caller holds the object's lock until [`Fence::finish`], which keeps
     /// two copies of one request apart.
-    pub(crate) fn begin(&self, session: SessionId, tag: Tag) -> FsResult<Verdict> {
+    pub(crate) fn begin(
+        &self,
+        session: SessionId,
+        (target, tag): (TargetId, Tag),
+    ) -> FsResult<Verdict> {
         if tag.slot >= Tag::SLOTS {
             return Err(FsError::BadMessage);
         }
         let mut shard = self.shard(session);
-        if !shard.roster.admits(session) {
-            return Err(FsError::Evicted);
-        }
+        shard.admit(session)?;
         if shard.slots.len() >= MAX_SESSIONS_PER_SHARD && !shard.slots.contains_key(&session) {
             return Err(FsError::Busy);
         }
         let slots = shard.slots.entry(session).or_default();
-        match slots.get(&tag.slot) {
+        match slots.get(&(target, tag.slot)) {
             Some(latest) if tag.sequence < latest.sequence => Err(FsError::Superseded),
             Some(Latest { sequence, outcome: Some(outcome) }) if *sequence == tag.sequence => {
                 outcome.clone().map(|()| Verdict::AlreadyApplied)
             }
             _ => {
-                slots.insert(tag.slot, Latest { sequence: tag.sequence, outcome: None });
+                slots.insert((target, tag.slot), Latest { sequence: tag.sequence, outcome: None });
                 Ok(Verdict::Apply)
             }
         }
     }
 
     /// Records what repeats of the request get. After `Busy`, they are tried afresh.
-    pub(crate) fn finish<T>(&self, session: SessionId, tag: Tag, result: &FsResult<T>) {
+    pub(crate) fn finish<T>(
+        &self,
+        session: SessionId,
+        (target, tag): (TargetId, Tag),
+        result: &FsResult<T>,
+    ) {
         let mut shard = self.shard(session);
-        let latest = shard.slots.get_mut(&session).and_then(|slots| slots.get_mut(&tag.slot));
+        let latest =
+            shard.slots.get_mut(&session).and_then(|slots| slots.get_mut(&(target, tag.slot)));
         if let Some(latest) = latest.filter(|latest| latest.sequence == tag.sequence) {
             latest.outcome = match result {
                 Ok(_) => Some(Ok(())),
@@ -161,8 +173,8 @@ mod tests {
 
     const ONE: SessionId = SessionId(1);
 
-    fn tag(sequence: u64) -> Tag {
-        Tag { slot: 0, sequence }
+    fn tag(sequence: u64) -> (TargetId, Tag) {
+        (TargetId(0), Tag { slot: 0, sequence })
     }
 
     #[test]

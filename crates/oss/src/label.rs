@@ -9,18 +9,19 @@ use plait_proto::{FsId, TargetId, TargetUuid};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
-use crate::disk::{self, Store};
+use crate::disk::{self, Store, Volume};
+use crate::health::Health;
 
 /// Stored in the target's directory, under `plait_disk::FORMAT_VERSION`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Label {
-    pub(crate) uuid: TargetUuid,
+pub struct Label {
+    pub uuid: TargetUuid,
     /// The index that it was formatted to have.
-    pub(crate) wanted: Option<TargetId>,
+    pub wanted: Option<TargetId>,
     /// Stored before the first registration, so no two filesystems can both count on the target.
-    pub(crate) fs: Option<FsId>,
+    pub fs: Option<FsId>,
     /// Stored after it. If a crash comes between, the MDS knows the uuid and answers the same.
-    pub(crate) index: Option<TargetId>,
+    pub index: Option<TargetId>,
 }
 
 impl Label {
@@ -43,10 +44,19 @@ pub fn format(dir: &Path, index: Option<TargetId>) -> Result<(), Error> {
 /// A target that this process has locked.
 #[derive(Clone)]
 pub(crate) struct Member {
-    pub(crate) store: Arc<Store>,
+    pub(crate) store: Arc<dyn Volume>,
+    pub(crate) health: Arc<Health>,
     pub(crate) label: Label,
     /// When it was opened.
     pub(crate) space: Space,
+}
+
+impl Member {
+    pub(crate) fn new(store: Arc<dyn Volume>, label: Label) -> Result<Self, Error> {
+        let space = store.space().map_err(Error::at(store.path()))?;
+        let health = Health::read(store.clone()).map_err(Error::at(store.path()))?.into();
+        Ok(Self { store, health, label, space })
+    }
 }
 
 /// Locks the targets and checks that they can be served together. Changes nothing.
@@ -74,8 +84,7 @@ pub(crate) fn open_all(dirs: &[PathBuf]) -> Result<Vec<Member>, Error> {
                 return Err(Error::SameIndex { first, second, index });
             }
         }
-        let space = store.space().map_err(Error::at(dir))?;
-        members.push(Member { store: Arc::new(store), label, space });
+        members.push(Member::new(Arc::new(store), label)?);
     }
     Ok(members)
 }

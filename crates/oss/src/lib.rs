@@ -12,6 +12,7 @@ mod calls;
 mod disk;
 mod error;
 mod fence;
+mod health;
 mod label;
 mod link;
 mod object;
@@ -19,6 +20,7 @@ mod server;
 mod service;
 mod target;
 
+pub use disk::{FileStat, Listing, ObjectFile, Volume, bucket};
 pub use error::Error;
-pub use label::format;
+pub use label::{Label, format};
 pub use server::{Config, Server};

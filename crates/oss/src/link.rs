@@ -4,15 +4,17 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::select_all;
+use plait_net::limits::HEARTBEAT_PATIENCE;
 use plait_net::{CallError, Connection, Key, NetError, Network};
-use plait_proto::cluster::{GetRoster, Offer, Register, Report, Space};
-use plait_proto::{FsError, FsId, TargetId};
+use plait_proto::cluster::{GetRoster, Offer, Register, Registered, Report, Space};
+use plait_proto::{FsError, FsId, Stamp, TargetId};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, MissedTickBehavior};
 
 use crate::Error;
 use crate::address::advertised;
-use crate::disk::{self, Store};
+use crate::disk::{self, Volume};
 use crate::fence::Fence;
 use crate::label::Member;
 
@@ -21,9 +23,6 @@ pub(crate) const RETRY_PAUSE: Duration = Duration::from_millis(200);
 const REPORT_PERIOD: Duration = Duration::from_secs(1);
 /// A disk that takes longer to give its free space is reported with its last figures.
 const GAUGE_PATIENCE: Duration = Duration::from_millis(200);
-/// The MDS may take our own dead connection for a rival until its keepalive ends it. A rival
-/// that outlasts this is real, and two servers of one target would split its data.
-const RIVAL_PATIENCE: Duration = Duration::from_secs(120);
 
 pub(crate) struct Link {
     pub(crate) net: Network,
@@ -35,11 +34,13 @@ pub(crate) struct Link {
     pub(crate) advertise: Vec<String>,
     pub(crate) fence: Arc<Fence>,
     pub(crate) gauges: Vec<Gauge>,
+    /// `None` until the MDS has given us the targets.
+    pub(crate) tenure: Option<Stamp>,
 }
 
 /// A target's free space.
 pub(crate) struct Gauge {
-    store: Arc<Store>,
+    store: Arc<dyn Volume>,
     last: Space,
     /// At most one, however long the disk hangs.
     reading: Option<JoinHandle<std::io::Result<Space>>>,
@@ -84,22 +85,31 @@ impl Link {
         Ok(())
     }
 
+    /// Also reports the targets that may have lost writes.
     pub(crate) async fn register(
-        &self,
+        &mut self,
         mds: &Connection,
         members: &[Member],
     ) -> Result<Vec<TargetId>, CallError> {
-        let offer = |(member, gauge): (&Member, &Gauge)| Offer {
+        let losses: Vec<_> = members.iter().map(|member| member.health.unreported()).collect();
+        let offer = |((member, gauge), loss): ((&Member, &Gauge), &Option<u64>)| Offer {
             uuid: member.label.uuid,
             index: member.label.offered_index(),
             space: gauge.last,
+            lost_writes: loss.is_some(),
         };
-        mds.call(&Register {
+        let call = Register {
             host: self.host.clone(),
             addresses: advertised(&self.advertise, &self.listening, mds.local().ip()),
-            targets: members.iter().zip(&self.gauges).map(offer).collect(),
-        })
-        .await
+            targets: members.iter().zip(&self.gauges).zip(&losses).map(offer).collect(),
+            tenure: self.tenure,
+        };
+        let Registered { indexes, tenure } = mds.call(&call).await?;
+        self.tenure = Some(tenure);
+        for (member, loss) in members.iter().zip(losses) {
+            member.health.reported(loss.unwrap_or(0));
+        }
+        Ok(indexes)
     }
 
     /// Stays in touch with the MDS, starting on `mds`, where `members` are registered as `ids`.
@@ -111,10 +121,8 @@ impl Link {
         ids: Vec<TargetId>,
     ) -> Error {
         loop {
-            let cause = self.attend(&mds.0, &ids).await;
-            drop(mds);
-            tracing::warn!("lost the MDS ({cause}); still serving, and trying to reach it");
-            mds = match self.rejoin(&members, &ids).await {
+            let next = self.attend(mds, &members, &ids).await;
+            mds = match self.rejoin(next, &members, &ids).await {
                 Ok(mds) => mds,
                 Err(error) => return error,
             };
@@ -122,80 +130,106 @@ impl Link {
         }
     }
 
-    async fn rejoin(&self, members: &[Member], ids: &[TargetId]) -> Result<Closing, Error> {
-        let mut rival_since = None;
-        let mut logged = String::new();
+    async fn rejoin(
+        &mut self,
+        mut next: Option<Closing>,
+        members: &[Member],
+        ids: &[TargetId],
+    ) -> Result<Closing, Error> {
+        let mut logged = None;
         loop {
+            let mds = match next.take() {
+                Some(mds) => mds,
+                None => {
+                    Closing(self.net.reconnect(&self.mds, None, (self.fs, &self.key), None).await)
+                }
+            };
             let attempt = async {
-                let mds = Closing(self.connect().await.map_err(CallError::Link)?);
                 self.fetch_roster(&mds.0).await?;
-                Ok((self.register(&mds.0, members).await?, mds))
+                self.register(&mds.0, members).await
             };
-            let error = match attempt.await {
-                Ok((given, mds)) if given == ids => return Ok(mds),
+            match attempt.await {
+                Ok(given) if given == ids => return Ok(mds),
                 Ok(_) => return Err(Error::WrongIndexes),
-                Err(error) => error,
-            };
-            match &error {
-                CallError::Remote(refusal @ FsError::TargetIndexTaken(_)) => {
-                    return Err(Error::Refused(refusal.clone()));
+                Err(CallError::Remote(
+                    refusal @ (FsError::TargetIndexTaken(_) | FsError::Replaced(_)),
+                )) => {
+                    return Err(Error::Refused(refusal));
                 }
-                CallError::Remote(refusal @ FsError::TargetServedElsewhere(_)) => {
-                    if rival_since.get_or_insert_with(Instant::now).elapsed() > RIVAL_PATIENCE {
-                        return Err(Error::Refused(refusal.clone()));
-                    }
+                Err(error) if logged.as_ref() == Some(&error) => {}
+                Err(error) => {
+                    tracing::warn!("cannot register with the MDS yet: {}", logged.insert(error));
                 }
-                _ => rival_since = None,
-            }
-            let text = error.to_string();
-            if text != logged {
-                tracing::warn!("cannot register with the MDS yet: {text}");
-                logged = text;
             }
             tokio::time::sleep(RETRY_PAUSE).await;
         }
     }
 
-    /// Reports and fetches rosters until the connection fails, and says why it did.
-    async fn attend(&mut self, mds: &Connection, ids: &[TargetId]) -> String {
-        let fence = &self.fence;
+    /// Reports and fetches rosters until it is time to register again, on the connection returned
+    /// or else on a new one.
+    async fn attend(
+        &mut self,
+        mds: Closing,
+        members: &[Member],
+        ids: &[TargetId],
+    ) -> Option<Closing> {
+        let fence = self.fence.clone();
         let rosters = async {
             loop {
                 fence.outdated().await;
-                match mds.call(&GetRoster).await {
+                match mds.0.call(&GetRoster).await {
                     Ok(roster) => fence.install(roster),
                     Err(error) => return error,
                 }
             }
         };
-        tokio::select! {
+        let losses =
+            select_all(members.iter().map(|member| Box::pin(member.health.news.notified())));
+        let cause = tokio::select! {
+            biased;
+            () = mds.0.closed() => "the connection closed".into(),
             error = rosters => error.to_string(),
-            error = report(mds, ids, &mut self.gauges, fence) => error.to_string(),
-            () = mds.closed() => "the connection closed".into(),
-        }
+            moved = self.report(&mds.0, ids) => match moved {
+                Ok(elsewhere) => return Some(Closing(elsewhere)),
+                Err(error) => error.to_string(),
+            },
+            _ = losses => return Some(mds),
+        };
+        tracing::warn!("lost the MDS ({cause}); still serving, and trying to reach it");
+        None
     }
-}
 
-async fn report(
-    mds: &Connection,
-    ids: &[TargetId],
-    gauges: &mut [Gauge],
-    fence: &Fence,
-) -> CallError {
-    let mut ticks = tokio::time::interval(REPORT_PERIOD);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    loop {
-        ticks.tick().await;
-        gauges.iter_mut().for_each(Gauge::start_reading);
-        let deadline = Instant::now() + GAUGE_PATIENCE;
-        for gauge in &mut *gauges {
-            gauge.finish_reading(deadline).await;
-        }
-        let spaces = ids.iter().copied().zip(gauges.iter().map(|gauge| gauge.last)).collect();
-        match mds.call(&Report(spaces)).await {
-            Ok(epoch) => fence.heard_of(epoch),
-            Err(CallError::Remote(FsError::Busy)) => {}
-            Err(error) => return error,
+    /// Until that fails, or the MDS is silent here and answers at another address.
+    async fn report(
+        &mut self,
+        mds: &Connection,
+        ids: &[TargetId],
+    ) -> Result<Connection, CallError> {
+        let mut ticks = tokio::time::interval(REPORT_PERIOD);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            ticks.tick().await;
+            self.gauges.iter_mut().for_each(Gauge::start_reading);
+            let deadline = Instant::now() + GAUGE_PATIENCE;
+            for gauge in &mut self.gauges {
+                gauge.finish_reading(deadline).await;
+            }
+            let report = Report(
+                ids.iter().copied().zip(self.gauges.iter().map(|gauge| gauge.last)).collect(),
+            );
+            let elsewhere = async {
+                tokio::time::sleep(HEARTBEAT_PATIENCE).await;
+                self.net.reconnect(&self.mds, Some(mds.peer()), (self.fs, &self.key), None).await
+            };
+            tokio::select! {
+                biased;
+                answer = mds.call(&report) => match answer {
+                    Ok(epoch) => self.fence.heard_of(epoch),
+                    Err(CallError::Remote(FsError::Busy)) => {}
+                    Err(error) => return Err(error),
+                },
+                connection = elsewhere => return Ok(connection),
+            }
         }
     }
 }

@@ -7,9 +7,8 @@ use std::sync::{Arc, OnceLock};
 
 use plait_proto::oss::{Alteration, Extent, ObjectStat};
 use plait_proto::{ObjectId, Timestamp};
-use tokio::time::Instant;
 
-use crate::disk::{ObjectFile, Store};
+use crate::disk::{ObjectFile, Volume};
 
 /// Smaller writes are no stream, and the kernel does better to gather them.
 const STREAM_WRITE_BYTES: usize = 64 << 10;
@@ -18,18 +17,8 @@ const WRITEBACK_BYTES: u64 = 4 << 20;
 
 pub(crate) struct Object {
     id: ObjectId,
-    /// From an earlier stay in the cache. Of no use once `body` is loaded.
-    memo: Option<Memo>,
     /// Unset until the disk has been asked; then `None` if the object is missing.
     body: OnceLock<Option<Body>>,
-}
-
-/// What the disk cannot tell of an object with a hidden length.
-#[derive(Clone, Copy)]
-pub(crate) struct Memo {
-    visible_length: u64,
-    written: Timestamp,
-    pub(crate) hidden_at: Instant,
 }
 
 struct Body {
@@ -37,14 +26,16 @@ struct Body {
     length: u64,
     visible_length: u64,
     written: Timestamp,
-    /// When a hidden write last reached past `visible_length`.
-    hidden_at: Option<Instant>,
+    /// The visible length that the file has a note of, so that a killed server reveals nothing.
+    noted: Option<u64>,
     stream: Option<Stream>,
 }
 
 /// The part of an object that a sync needs, so that it can run without the object's lock.
 pub(crate) struct Open {
-    pub(crate) file: ObjectFile,
+    pub(crate) file: Box<dyn ObjectFile>,
+    /// It existed before this descriptor.
+    pub(crate) inherited: bool,
     /// Counts finished changes, from 1: whoever had the file open before may not have synced it.
     pub(crate) changes: AtomicU64,
     /// The changes that are durable. Held through a sync, since the kernel reports a failure to
@@ -65,14 +56,16 @@ pub(crate) enum Edit<'a> {
 }
 
 impl Object {
-    pub(crate) fn new(id: ObjectId, memo: Option<Memo>) -> Self {
-        Self { id, memo, body: OnceLock::new() }
+    pub(crate) fn new(id: ObjectId) -> Self {
+        Self { id, body: OnceLock::new() }
     }
 
-    pub(crate) fn memo(&self) -> Option<Memo> {
-        let Some(body) = self.body.get() else { return self.memo };
-        let &Body { length, visible_length, written, hidden_at, .. } = body.as_ref()?;
-        (visible_length < length).then_some(Memo { visible_length, written, hidden_at: hidden_at? })
+    /// Whether it was changed through its descriptor, and not synced since.
+    pub(crate) fn is_dirty(&self) -> bool {
+        self.open().is_some_and(|open| {
+            let changes = open.changes.load(Ordering::Acquire);
+            changes > 1 && !open.synced.try_lock().is_ok_and(|synced| *synced >= changes)
+        })
     }
 
     pub(crate) fn is_missing(&self) -> bool {
@@ -80,9 +73,9 @@ impl Object {
     }
 
     /// Comes before any of the calls below. Readers may race to it; the first one wins.
-    pub(crate) fn load(&self, store: &Store) -> io::Result<()> {
+    pub(crate) fn load(&self, store: &dyn Volume) -> io::Result<()> {
         if self.body.get().is_none() {
-            let body = store.open_object(self.id)?.map(|file| Body::load(file, self.memo));
+            let body = store.open_object(self.id)?.map(Body::load);
             let _ = self.body.set(body.transpose()?);
         }
         Ok(())
@@ -141,13 +134,13 @@ impl Object {
     /// Applies `edit`, whose offsets are valid. After a failure, any part of it may have landed.
     pub(crate) fn edit(
         &mut self,
-        store: &Store,
+        store: &dyn Volume,
         edit: &Edit<'_>,
         time: Option<Timestamp>,
     ) -> io::Result<ObjectStat> {
         let creates = !matches!(edit, Edit::Alter(Alteration::Cut(_) | Alteration::Punch { .. }));
         if creates && self.is_missing() {
-            self.body = OnceLock::from(Some(Body::new(store.create_object(self.id)?)));
+            self.body = OnceLock::from(Some(Body::new(store.create_object(self.id)?, false)));
         }
         let Some(body) = self.body_mut() else { return Ok(ObjectStat::default()) };
         let edited = match *edit {
@@ -164,6 +157,7 @@ impl Object {
         let stat = self.stat()?;
         if let Some(body) = self.body_mut() {
             (body.length, body.visible_length) = (stat.length, stat.visible_length);
+            body.note(Some(stat.visible_length).filter(|visible| *visible < stat.length));
         }
         edited.map(|()| stat)
     }
@@ -180,7 +174,7 @@ impl Object {
     }
 
     /// Needs no `load`. Returns whether there was anything to destroy.
-    pub(crate) fn destroy(&mut self, store: &Store) -> io::Result<bool> {
+    pub(crate) fn destroy(&mut self, store: &dyn Volume) -> io::Result<bool> {
         let existed = store.remove_object(self.id)?;
         self.body = OnceLock::from(None);
         Ok(existed)
@@ -188,26 +182,33 @@ impl Object {
 }
 
 impl Body {
-    fn new(file: ObjectFile) -> Self {
+    fn new(file: Box<dyn ObjectFile>, inherited: bool) -> Self {
+        let (changes, synced) = (AtomicU64::new(1), Arc::default());
         Self {
-            open: Arc::new(Open { file, changes: AtomicU64::new(1), synced: Arc::default() }),
+            open: Arc::new(Open { file, inherited, changes, synced }),
             length: 0,
             visible_length: 0,
             written: Timestamp::default(),
-            hidden_at: None,
+            noted: None,
             stream: None,
         }
     }
 
-    fn load(file: ObjectFile, memo: Option<Memo>) -> io::Result<Self> {
-        let stat = file.stat()?;
+    fn load(file: Box<dyn ObjectFile>) -> io::Result<Self> {
+        let (stat, noted) = (file.stat()?, file.visible_length());
         Ok(Self {
             length: stat.length,
-            visible_length: memo.map_or(stat.length, |memo| memo.visible_length.min(stat.length)),
-            written: memo.map_or(stat.modified, |memo| memo.written),
-            hidden_at: memo.map(|memo| memo.hidden_at),
-            ..Self::new(file)
+            visible_length: noted.map_or(stat.length, |noted| noted.min(stat.length)),
+            written: stat.modified,
+            noted,
+            ..Self::new(file, true)
         })
+    }
+
+    fn note(&mut self, visible_length: Option<u64>) {
+        if std::mem::replace(&mut self.noted, visible_length) != visible_length {
+            self.open.file.set_visible_length(visible_length);
+        }
     }
 
     /// The part of a buffer for `offset` that lies before the object's end.
@@ -219,7 +220,7 @@ impl Body {
     fn write(&mut self, extents: &[Extent], mut data: &[u8], hidden: bool) -> io::Result<()> {
         let end = extents.iter().filter(|e| e.length > 0).map(Extent::end).max().unwrap_or(0);
         if hidden && end > self.visible_length {
-            self.hidden_at = Some(Instant::now());
+            self.note(Some(self.visible_length));
         }
         for extent in extents {
             let part =

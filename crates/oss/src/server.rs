@@ -16,7 +16,7 @@ use crate::label::{self, Label, Member};
 use crate::link::{Closing, Gauge, Link, RETRY_PAUSE};
 use crate::service::Objects;
 use crate::target::Target;
-use crate::{Error, address, disk};
+use crate::{Error, Volume, address, disk};
 
 /// Beyond this, more descriptors save next to nothing, and pin the kernel's inodes.
 const MAX_OPEN_OBJECTS: u64 = 65_536;
@@ -50,10 +50,35 @@ impl Server {
     pub async fn start(config: Config, net: Network, key: Key) -> Result<Self, Error> {
         config.check(&key)?;
         let dirs = config.targets.clone();
-        let mut members = disk::offload(move || label::open_all(&dirs)).await??;
+        let members = disk::offload(move || label::open_all(&dirs)).await??;
+        // The other half is for connections.
+        let open_files = (disk::open_file_limit() / 2).min(MAX_OPEN_OBJECTS) as usize;
+        Self::serve(members, open_files, config, net, key).await
+    }
+
+    /// As [`start`](Self::start), with other storage than the config's directories.
+    pub async fn start_on(
+        volumes: Vec<(Arc<dyn Volume>, Label)>,
+        open_files: usize,
+        config: Config,
+        net: Network,
+        key: Key,
+    ) -> Result<Self, Error> {
+        let members = volumes.into_iter().map(|(volume, label)| Member::new(volume, label));
+        Self::serve(members.collect::<Result<_, _>>()?, open_files, config, net, key).await
+    }
+
+    async fn serve(
+        mut members: Vec<Member>,
+        open_files: usize,
+        config: Config,
+        net: Network,
+        key: Key,
+    ) -> Result<Self, Error> {
         let fence = Arc::new(Fence::new());
         let objects = Arc::new(Objects { fence: fence.clone(), targets: OnceLock::new() });
-        let patience = Patience { since: Instant::now(), config: &config };
+        let patience =
+            Patience { since: Instant::now(), first_refused: OnceLock::new(), config: &config };
 
         let fs = match config.fs.or(members.iter().find_map(|member| member.label.fs)) {
             Some(fs) => fs,
@@ -62,7 +87,7 @@ impl Server {
         label::check_filesystem(&members, fs)?;
         let listener =
             net.listen(&config.listen, fs, &key, objects.clone()).await.map_err(Error::Listen)?;
-        let link = Link {
+        let mut link = Link {
             net,
             key,
             mds: config.mds.clone(),
@@ -72,19 +97,21 @@ impl Server {
             advertise: config.advertise.clone(),
             fence,
             gauges: members.iter().map(Gauge::new).collect(),
+            tenure: None,
         };
-        let (mds, ids) = join(&patience, &link, &mut members).await?;
+        let (mds, ids) = join(&patience, &mut link, &mut members).await?;
+        for Member { store, health, .. } in members.clone() {
+            disk::offload(move || health.begin()).await?.map_err(Error::at(store.path()))?;
+        }
 
-        // The other half is for connections.
-        let open_files = (disk::open_file_limit() / 2).min(MAX_OPEN_OBJECTS) as usize / ids.len();
         let serve = |(member, &id): (&Member, &TargetId)| {
             tracing::info!("serving target {id} from {}", member.store.path().display());
-            Arc::new(Target::new(id, member.store.clone(), open_files))
+            Arc::new(Target::new(id, member, open_files / ids.len()))
         };
         let targets: Vec<_> = members.iter().zip(&ids).map(serve).collect();
         objects.targets.get_or_init(|| ids.iter().copied().zip(targets.clone()).collect());
         let mut task = JoinSet::new();
-        task.spawn(link.keep(mds, members, ids));
+        task.spawn(plait_host::own(link.keep(mds, members, ids)));
         Ok(Self { listener, targets, link: Mutex::new(task) })
     }
 
@@ -126,6 +153,8 @@ impl Config {
 /// Decides which failures of a start are worth another try.
 struct Patience<'a> {
     since: Instant,
+    /// How long after that the MDS first said that another server has a target.
+    first_refused: OnceLock<Duration>,
     config: &'a Config,
 }
 
@@ -135,7 +164,10 @@ impl Patience<'_> {
         let limit = match &error {
             CallError::Link(cause) if !cause.is_permanent() => self.config.mds_patience,
             CallError::Remote(FsError::Busy) => self.config.mds_patience,
-            CallError::Remote(FsError::TargetServedElsewhere(_)) => PREDECESSOR_PATIENCE,
+            CallError::Remote(FsError::TargetServedElsewhere(_)) => {
+                let first = *self.first_refused.get_or_init(|| self.since.elapsed());
+                first + PREDECESSOR_PATIENCE
+            }
             _ => Duration::ZERO,
         };
         if self.since.elapsed() < limit {
@@ -173,7 +205,7 @@ async fn learn_filesystem(
 /// Registers the targets, and leaves their labels with the filesystem and their indexes.
 async fn join(
     patience: &Patience<'_>,
-    link: &Link,
+    link: &mut Link,
     members: &mut [Member],
 ) -> Result<(Closing, Vec<TargetId>), Error> {
     let before: Vec<Label> = members.iter().map(|member| member.label).collect();
@@ -201,7 +233,7 @@ async fn join(
 
 async fn register(
     patience: &Patience<'_>,
-    link: &Link,
+    link: &mut Link,
     members: &mut [Member],
     maybe_registered: &mut bool,
 ) -> Result<(Closing, Vec<TargetId>), Error> {

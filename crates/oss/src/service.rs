@@ -8,6 +8,7 @@
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Waker};
 
+use plait_host::Bug;
 use plait_net::{Request, Service};
 use plait_proto::oss::{
     Alter, Alteration, Destroy, ObjectRef, ObjectStat, Pass, Read, Seek, Stat, Write,
@@ -84,7 +85,7 @@ impl Objects {
         // Most small requests reach a disk thread, or their end, without waiting: they need no
         // task. One that waits is polled again by its task, which gives it a real waker.
         if !small || work.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
-            tokio::spawn(work);
+            plait_host::spawn(work);
         }
     }
 }
@@ -120,15 +121,15 @@ impl Visit {
         edit: &Edit<'_>,
         time: Option<Timestamp>,
     ) -> FsResult<ObjectStat> {
-        let verdict = self.fence.begin(self.pass.session, tag)?;
+        let verdict = self.fence.begin(self.pass.session, (wanted.target, tag))?;
         let loaded = self.target.load(object, wanted);
         let blame = self.target.blame(wanted.id);
         if verdict == Verdict::AlreadyApplied {
             return loaded.and_then(|()| object.stat().map_err(blame));
         }
         let result =
-            loaded.and_then(|()| object.edit(&self.target.store, edit, time).map_err(blame));
-        self.fence.finish(self.pass.session, tag, &result);
+            loaded.and_then(|()| object.edit(&*self.target.store, edit, time).map_err(blame));
+        self.fence.finish(self.pass.session, (wanted.target, tag), &result);
         let stat = result?;
         if stat.length == 0 && matches!(edit, Edit::Alter(Alteration::Cut(_))) {
             self.target.forgive(wanted.id);
@@ -197,7 +198,7 @@ impl Visit {
             Some(open) => visit.target.sync(wanted.id, open).await,
             None => Ok(()),
         };
-        visit.fence.finish(visit.pass.session, tag, &synced);
+        visit.fence.finish(visit.pass.session, (wanted.target, tag), &synced);
         drop(object);
         request.reply::<Alter>(synced.map(|()| stat));
     }
@@ -217,6 +218,10 @@ impl Visit {
         // The sync begins after `look` has let go of the object, so writes go on meanwhile, and
         // the answer does not count them.
         let (visit, (stat, open)) = or_fail!(request, self.await_disk(look).await);
+        if let Some(open) = open.clone().filter(|_| plait_host::is_planted(Bug::ReplyBeforeSync)) {
+            request.reply::<Stat>(Ok(stat));
+            return drop(visit.target.sync(wanted.id, open).await);
+        }
         if let Some(open) = open {
             or_fail!(request, visit.target.sync(wanted.id, open).await);
             or_fail!(request, visit.target.check_not_failed(wanted.id));

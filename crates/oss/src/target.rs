@@ -10,11 +10,12 @@ use plait_proto::oss::ObjectRef;
 use plait_proto::{FsError, FsResult, ObjectId, TargetId};
 use rustc_hash::FxHashMap;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::Instant;
 
 use crate::Error;
 use crate::cache::{Cache, Handle};
-use crate::disk::{self, Pool, Store};
+use crate::disk::{self, Pool, Volume};
+use crate::health::Health;
+use crate::label::Member;
 use crate::object::{Object, Open};
 
 /// Requests that a target works on or queues; more get `Busy`. It bounds the disk threads' queues,
@@ -25,7 +26,8 @@ const MAX_FAILED_OBJECTS: usize = 65_536;
 
 pub(crate) struct Target {
     id: TargetId,
-    pub(crate) store: Arc<Store>,
+    pub(crate) store: Arc<dyn Volume>,
+    health: Arc<Health>,
     pub(crate) io: Pool,
     /// Apart from `io`, so that reads and writes do not queue behind a crowd of slow syncs.
     syncs: Pool,
@@ -46,14 +48,15 @@ struct Bucket {
 }
 
 impl Target {
-    pub(crate) fn new(id: TargetId, store: Arc<Store>, open_files: usize) -> Self {
+    pub(crate) fn new(id: TargetId, member: &Member, open_files: usize) -> Self {
         let bucket = |_| Bucket {
             changes: AtomicU64::new(1),
             synced: Arc::new(tokio::sync::Mutex::new(Ok(0))),
         };
         Self {
             id,
-            store,
+            store: member.store.clone(),
+            health: member.health.clone(),
             io: Pool::new("plait-disk"),
             syncs: Pool::new("plait-sync"),
             cache: Cache::new(open_files),
@@ -73,13 +76,21 @@ impl Target {
         let all = self.requests.acquire_many(MAX_REQUESTS).await;
         self.requests.close();
         drop(all);
-        let store = self.store.clone();
-        disk::offload(move || store.close()).await?
+        let (store, health) = (self.store.clone(), self.health.clone());
+        let close = move || {
+            let ended = health.end();
+            store.release();
+            ended.map_err(Error::at(store.path()))
+        };
+        disk::offload(close).await?
     }
 
     pub(crate) fn object(&self, id: ObjectId) -> FsResult<Handle> {
-        let (object, evicted) = self.cache.get(id, Instant::now)?;
+        let (object, evicted) = self.cache.get(id)?;
         if let Some(evicted) = evicted {
+            if !evicted.try_read().is_ok_and(|object| !object.is_dirty()) {
+                self.health.closed_unsynced();
+            }
             self.io.spawn(move || drop(evicted));
         }
         Ok(object)
@@ -87,7 +98,7 @@ impl Target {
 
     /// Loads the object, and refuses one that has lost data.
     pub(crate) fn load(&self, object: &Object, wanted: &ObjectRef) -> FsResult<()> {
-        object.load(&self.store).map_err(self.blame(wanted.id))?;
+        object.load(&*self.store).map_err(self.blame(wanted.id))?;
         if object.length() < wanted.min_length {
             let (length, known) = (object.length(), wanted.min_length);
             let path = self.store.path_of(wanted.id);
@@ -123,7 +134,7 @@ impl Target {
         if *synced >= wanted {
             return Ok(());
         }
-        let target = self.clone();
+        let (target, inherited) = (self.clone(), open.inherited);
         let sync_data = move || {
             let changes = open.changes.load(Ordering::Acquire);
             let result = open.file.sync().map_err(|error| target.remember_failure(id, error));
@@ -137,12 +148,16 @@ impl Target {
             self.bucket(id).changes.fetch_add(1, Ordering::AcqRel);
             self.sync_names(id).await?;
         }
+        if *synced == 0 && inherited {
+            self.health.audit(&self.syncs).await?;
+        }
         *synced = changes;
         Ok(())
     }
 
     /// Asked after a sync, which has by then waited for any other that could fail.
     pub(crate) fn check_not_failed(&self, id: ObjectId) -> FsResult<()> {
+        self.health.check()?;
         let failed = self.failed.lock();
         match failed.get(&id) {
             Some(error) => Err(error.clone()),
@@ -154,6 +169,7 @@ impl Target {
     fn remember_failure(&self, id: ObjectId, error: io::Error) -> FsError {
         let path = self.store.path_of(id);
         tracing::error!("{}: a sync failed, so recent writes may be lost: {error}", path.display());
+        self.health.sync_failed();
         let error = self.blame(id)(error);
         let mut failed = self.failed.lock();
         if failed.len() < MAX_FAILED_OBJECTS {
@@ -171,7 +187,7 @@ impl Target {
     }
 
     fn bucket(&self, id: ObjectId) -> &Bucket {
-        &self.buckets[usize::from(Store::bucket(id))]
+        &self.buckets[usize::from(disk::bucket(id))]
     }
 
     /// Makes the changes counted so far in the directory of `id` durable.
@@ -184,10 +200,12 @@ impl Target {
         let target = self.clone();
         let sync = move || {
             let changes = target.bucket(id).changes.load(Ordering::Acquire);
-            match target.store.sync_bucket(Store::bucket(id)).map_err(target.blame(id)) {
+            match target.store.sync_bucket(disk::bucket(id)).map_err(target.blame(id)) {
                 // The directory could not be opened, so no failure was used up.
                 Err(FsError::Busy) => return Err(FsError::Busy),
-                result => *synced = result.map(|()| changes),
+                result => {
+                    *synced = result.map(|()| changes).inspect_err(|_| target.health.sync_failed())
+                }
             }
             synced.clone().map(drop)
         };
@@ -205,7 +223,7 @@ impl Target {
             allowed()?;
             let target = self.clone();
             let destroy = move || {
-                let existed = object.destroy(&target.store).map_err(target.blame(id))?;
+                let existed = object.destroy(&*target.store).map_err(target.blame(id))?;
                 target.bucket(id).changes.fetch_add(existed.into(), Ordering::AcqRel);
                 FsResult::Ok(())
             };
@@ -213,7 +231,7 @@ impl Target {
             self.forgive(id);
             self.cache.forget(id);
         }
-        let buckets: BTreeMap<_, _> = ids.iter().map(|&id| (Store::bucket(id), id)).collect();
+        let buckets: BTreeMap<_, _> = ids.iter().map(|&id| (disk::bucket(id), id)).collect();
         for id in buckets.into_values() {
             self.sync_names(id).await?;
         }

@@ -53,6 +53,8 @@ pub struct Attr {
     pub xattr_bytes: u32,
     /// Whether `security.capability` is among them, which a write must remove.
     pub has_capability: bool,
+    /// When a server was last found to have lost changes to it that were not synced; 0 if never.
+    pub lost: Stamp,
     pub body: Body,
 }
 
@@ -96,6 +98,9 @@ pub struct FileBody {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Objects {
     pub generation: Generation,
+    /// How many of the layout's components may have objects. Raised, durably, before a write
+    /// reaches another, so that a file depends on no target beyond its reach.
+    pub components: u8,
     /// The objects known to exist.
     pub sizes: BTreeMap<StripeId, ObjectSize>,
 }
@@ -159,6 +164,19 @@ impl Attr {
 
     pub fn objects_mut(&mut self) -> Option<&mut Objects> {
         self.file_mut()?.objects.as_mut().map(Arc::make_mut)
+    }
+
+    /// The stripes that may have objects.
+    pub fn stripes(&self) -> impl Iterator<Item = Stripe> {
+        let components = self.objects().map_or(0, |objects| objects.components);
+        let all = self.file().into_iter().flat_map(|file| file.layout.stripes());
+        all.take_while(move |stripe| stripe.id.component < components)
+    }
+
+    /// Whether the bytes below `end` may be written to objects.
+    pub fn has_objects_for(&self, end: u64) -> bool {
+        let both = self.file().zip(self.objects());
+        both.is_some_and(|(file, objects)| file.layout.components_for(end) <= objects.components)
     }
 
     /// The space taken, in units of 512 bytes.

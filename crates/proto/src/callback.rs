@@ -9,6 +9,7 @@ calls! {
     200: Recall => ();
     201: Glimpse => Option<Attr>;
     202: Accessed => ();
+    203: Lost => ();
 }
 
 /// Asks for these grants back. The answer is a [`Return`](crate::mds::Return), which outlives
@@ -24,3 +25,7 @@ pub struct Glimpse(pub Ino);
 /// Another client read these files. A new atime is worth no recall.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Accessed(pub Vec<(Ino, Timestamp)>);
+
+/// A server may have lost changes to these inodes. Each comes with its new [`Attr::lost`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lost(pub Vec<(Ino, Stamp)>);

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::oss::Extent;
-use crate::{Entry, Ino, LayoutPlan, Name, Special, StripeId, Timestamp, Use};
+use crate::{Entry, Ino, LayoutPlan, Name, Special, Stamp, StripeId, Timestamp, Use};
 
 pub const MAX_XATTR_NAME_BYTES: usize = 255;
 pub const MAX_XATTR_VALUE_BYTES: usize = 64 << 10;
@@ -39,9 +39,11 @@ pub enum Op {
         size: u64,
         time: Timestamp,
     },
-    /// Moves a file's data from the MDS to objects, unless it is there. Needs a lease to write.
+    /// Moves a file's data from the MDS to objects, unless it is there, and lets the bytes below
+    /// `end` be written to them. Needs a lease to write.
     Promote {
         ino: Ino,
+        end: u64,
     },
 }
 
@@ -153,4 +155,6 @@ pub struct Changed {
     pub entries: Vec<Entry>,
     /// The change was made earlier, so others may have followed it.
     pub replayed: bool,
+    /// The change's place among all changes. A power loss takes away only the latest ones.
+    pub number: Stamp,
 }

@@ -8,7 +8,7 @@ use crate::call::calls;
 use crate::{Epoch, FsId, SessionId, Stamp, TargetId, TargetUuid};
 
 calls! {
-    300: Register => Vec<TargetId>;
+    300: Register => Registered;
     301: Report => Epoch;
     302: GetRoster => Roster;
     303: GetTargets => Targets;
@@ -46,13 +46,24 @@ pub struct Space {
 }
 
 /// An object server announces its targets, on each new connection. Needs the admin key.
-/// The reply has their indexes, in order. It is safe to repeat, and all or nothing.
+/// It is safe to repeat, and all or nothing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Register {
     pub host: String,
     /// `HOST:PORT` for each rail, as clients should dial it.
     pub addresses: Vec<String>,
     pub targets: Vec<Offer>,
+    /// From the last reply, if the server has had one. It gets `Replaced` if another server has
+    /// had one of its targets since.
+    pub tenure: Option<Stamp>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Registered {
+    /// In the order of the offers.
+    pub indexes: Vec<TargetId>,
+    /// Names this run of the server.
+    pub tenure: Stamp,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,6 +72,9 @@ pub struct Offer {
     /// The index that it has, or was formatted to have; `None` takes the lowest free one.
     pub index: Option<TargetId>,
     pub space: Space,
+    /// It may have lost writes that were not synced. The reply waits until the files that could
+    /// have had some are marked, durably; until then the target must answer no sync.
+    pub lost_writes: bool,
 }
 
 /// The heartbeat of an object server, about once a second, on the connection that registered.
@@ -106,6 +120,8 @@ pub struct TargetInfo {
     pub addresses: Vec<String>,
     /// How its server is connected to the MDS; `None` while it is down.
     pub wire: Option<Wire>,
+    /// Changes when another run of a server takes it over.
+    pub tenure: Stamp,
     pub space: Space,
 }
 
@@ -125,6 +141,8 @@ pub struct Status {
     /// As many as fit the message.
     pub clients: Vec<ClientInfo>,
     pub client_count: u64,
+    /// Inodes that may have lost changes.
+    pub suspects: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

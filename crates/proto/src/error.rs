@@ -89,6 +89,10 @@ pub enum FsError {
     TargetIndexTaken(TargetId),
     #[error("another running server already serves target {0}; stop it first")]
     TargetServedElsewhere(TargetId),
+    #[error("another server has taken target {0} over")]
+    Replaced(TargetId),
+    #[error("a server lost power, or its disk failed, before it had synced some changes")]
+    ChangesLost,
 }
 
 impl FsError {
@@ -131,7 +135,9 @@ impl FsError {
             | Self::UnknownTarget(_)
             | Self::BadMessage
             | Self::TargetIndexTaken(_)
-            | Self::TargetServedElsewhere(_) => libc::EIO,
+            | Self::TargetServedElsewhere(_)
+            | Self::Replaced(_)
+            | Self::ChangesLost => libc::EIO,
         }
     }
 }

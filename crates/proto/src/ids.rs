@@ -118,6 +118,6 @@ pub struct Tag {
 }
 
 impl Tag {
-    /// Slots that a session may use at one server, which bounds what the server remembers.
+    /// Slots that a session may use at the MDS or at one target, which bounds what the server remembers.
     pub const SLOTS: u16 = 512;
 }

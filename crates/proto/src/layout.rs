@@ -85,6 +85,11 @@ impl Layout {
         self.stripe(component, (offset / part.stripe_bytes % part.targets.len() as u64) as usize)
     }
 
+    /// How many components the bytes below `end` are in; one at least.
+    pub fn components_for(&self, end: u64) -> u8 {
+        self.stripe_at(end.saturating_sub(1)).id.component + 1
+    }
+
     /// Cuts `range` at every stripe unit and component, in file order.
     pub fn pieces(&self, range: Range<u64>) -> impl Iterator<Item = Piece> {
         let mut start = range.start;

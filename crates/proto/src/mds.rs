@@ -8,13 +8,17 @@ use serde_bytes::ByteBuf;
 use crate::call::calls;
 use crate::change::{Changed, Op, Place};
 use crate::lock::{Lock, Owner, WaitId};
-use crate::{Cookie, Entry, Epoch, Holding, Ino, Name, SessionId, Stamp, Tag, Timestamp, Use};
+use crate::{
+    Cookie, Entry, Epoch, Holding, Ino, Name, SessionId, Stamp, StripeId, Tag, TargetId, Timestamp,
+    Use,
+};
 
 calls! {
     100: Attach => Attached;
     101: Reclaim => ();
     102: Heartbeat => Pulse;
     103: Detach => ();
+    104: Reconcile => Vec<(Ino, Option<Stamp>)>;
     110: Lookup => Found;
     111: GetAttr => Entry;
     112: List => Listing;
@@ -22,7 +26,8 @@ calls! {
     114: ListXattrs => Vec<ByteBuf>;
     115: ReadInline => Entry;
     120: Change => Changed;
-    121: Sync => ();
+    121: Sync => Synced;
+    122: LossTold => ();
     130: Acquire => Acquired;
     131: Return => ();
     140: SetLock => Epoch;
@@ -57,6 +62,11 @@ pub struct Attached {
     pub term: Duration,
     /// The MDS has restarted, and waits for [`Reclaim`].
     pub must_reclaim: bool,
+    /// When the MDS last started without changes that it had not synced. If that is news, the
+    /// client must [`Reconcile`] first.
+    pub rolled_back: Stamp,
+    /// The number of the session's latest change that the MDS has.
+    pub kept: Stamp,
     pub pulse: Pulse,
 }
 
@@ -68,16 +78,33 @@ pub struct Reclaim {
     pub last: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Heartbeat;
+/// Tells an MDS that has lost changes what the client knew. The reply has the inodes that are the
+/// worse for it, each with its [`Attr::lost`](crate::Attr::lost) unless it does not exist.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reconcile {
+    /// Inodes that the client's own lost changes touched.
+    pub changed: Vec<Ino>,
+    /// Files in use, each with the version of its data that the client has seen.
+    pub versions: Vec<(Ino, Stamp)>,
+}
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Heartbeat {
+    /// Recalled inodes that the client is getting on with. A list of [`MAX_BATCH`] stands for all.
+    pub working: Vec<Ino>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pulse {
     pub epoch: Epoch,
     /// The client gives idle leases back until it has no more than this many.
     pub lease_budget: u64,
     /// Changes when a target joins or moves.
     pub targets_version: Stamp,
+    /// Changes up to this number are on disk.
+    pub durable: Stamp,
+    /// Targets so nearly full that writes to them should not be buffered. Sorted.
+    pub crowded: Vec<TargetId>,
 }
 
 /// Ends the session, with its leases and locks.
@@ -132,9 +159,26 @@ pub struct Change {
     pub op: Op,
 }
 
-/// Answered once every change so far is on disk.
+/// Answered once every change so far is on disk. For a file it follows the syncs of its objects,
+/// so the reply knows of any loss that those have hidden.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Sync;
+pub struct Sync {
+    pub ino: Ino,
+    /// The lengths at which objects were synced, and the version of the data before that.
+    pub lengths: Vec<(StripeId, u64)>,
+    pub version: Stamp,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Synced {
+    pub entry: Entry,
+    /// The inode has lost changes, and no `fsync` has failed for that yet.
+    pub untold: bool,
+}
+
+/// An `fsync` has failed for the inode's losses up to this one.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LossTold(pub Ino, pub Stamp);
 
 /// Asks for a lease on a file, and waits its turn.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,7 +1,7 @@
 //! Requests to an object server, from clients and from the MDS.
 //!
 //! A missing object is an empty one. Calls on one object are atomic with respect to each other.
-//! A call with a [`Tag`] is applied at most once: a repeat of the slot's latest succeeds without
+//! A call with a [`Tag`] is applied at most once: a repeat of its slot's latest on that target succeeds without
 //! effect, and an older one fails with `Superseded`.
 
 use serde::{Deserialize, Serialize};

@@ -14,10 +14,6 @@ pub struct Timestamp {
 }
 
 impl Timestamp {
-    pub fn now() -> Self {
-        SystemTime::now().into()
-    }
-
     /// This time, unless a slow clock puts it at or before `floor`; then just after `floor`.
     pub fn after(self, floor: Self) -> Self {
         let next = match floor.nanos.saturating_add(1) {

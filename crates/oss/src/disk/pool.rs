@@ -44,6 +44,9 @@ impl Pool {
 
     /// Runs `job` soon. If no thread can be had at all, it is dropped instead.
     pub(crate) fn spawn(&self, job: impl FnOnce() + Send + 'static) {
+        if plait_host::is_simulated() {
+            return drop(plait_host::offload(job));
+        }
         static CALLERS: AtomicUsize = AtomicUsize::new(0);
         thread_local!(static CALLER: usize = CALLERS.fetch_add(1, Ordering::Relaxed));
         let lane = &self.lanes[CALLER.with(|caller| caller % self.lanes.len())];

@@ -2,40 +2,35 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use parking_lot::RwLock;
-use plait_disk::{Home, Purpose};
-use plait_proto::ObjectId;
+use plait_disk::{CacheId, Disk, Home, Mark, Purpose};
 use plait_proto::cluster::Space;
-use rustix::fs::{AtFlags, Mode, OFlags};
+use plait_proto::{Generation, Ino, ObjectId, StripeId};
+use rustix::fs::{AtFlags, Dir, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
-use super::ObjectFile;
+use super::file::SparseFile;
+use super::{Listing, ObjectFile, Volume, bucket};
 use crate::Error;
 use crate::label::Label;
 
 const OBJECTS: &str = "objects";
 
-/// Files made together are mostly deleted together, and each directory touched costs a sync.
-const INODES_PER_RUN: u64 = 64;
-
 pub(crate) struct Store {
     path: PathBuf,
     /// `None` once closed.
     home: RwLock<Option<Home>>,
+    cache: CacheId,
     /// Objects are reached through this, so whatever is mounted over the path later is left alone.
     objects: File,
 }
 
 impl Store {
-    /// Which of the 256 subdirectories holds the object.
-    pub(crate) fn bucket(id: ObjectId) -> u8 {
-        (id.ino.0 / INODES_PER_RUN) as u8
-    }
-
     pub(crate) fn format(dir: &Path, label: &Label) -> Result<(), Error> {
         let home = Home::create(dir, Purpose::Target)?;
         let objects = dir.join(OBJECTS);
@@ -50,6 +45,7 @@ impl Store {
             let _ = fs::remove_dir_all(&objects);
             return Err(Error::at(objects)(error));
         }
+        home.set_mark(Mark::Clean).map_err(Error::at(dir))?;
         Ok(home.set_label(label)?)
     }
 
@@ -61,35 +57,60 @@ impl Store {
         for bucket in (0..=u8::MAX).map(|n| path.join(bucket_name(n))) {
             fs::read_dir(&bucket).map_err(Error::at(&bucket))?;
         }
-        Ok((Self { path: dir.to_owned(), home: RwLock::new(Some(home)), objects }, label))
+        let (path, cache) = (dir.to_owned(), home.cache());
+        Ok((Self { path, cache, home: RwLock::new(Some(home)), objects }, label))
     }
 
-    pub(crate) fn path(&self) -> &Path {
+    fn open_with(&self, id: ObjectId, flags: OFlags) -> Result<Box<dyn ObjectFile>, Errno> {
+        let name = object_name(id);
+        let flags = flags | OFlags::CLOEXEC | OFlags::NOFOLLOW;
+        let open = |flags| rustix::fs::openat(&self.objects, &name, flags, Mode::RUSR | Mode::WUSR);
+        match open(flags | OFlags::NOATIME) {
+            // Only a file's owner may ask for that.
+            Err(Errno::PERM) => open(flags),
+            other => other,
+        }
+        .map(|fd| Box::new(SparseFile(fd.into())) as _)
+    }
+
+    fn open_bucket(&self, bucket: u8) -> Result<OwnedFd, Errno> {
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        rustix::fs::openat(&self.objects, bucket_name(bucket), flags, Mode::empty())
+    }
+
+    fn at_home<T>(&self, work: impl FnOnce(&Home) -> io::Result<T>) -> io::Result<T> {
+        work(self.home.read().as_ref().ok_or_else(|| io::Error::other("the target is closed"))?)
+    }
+}
+
+impl Disk for Store {
+    fn space(&self) -> io::Result<Space> {
+        self.at_home(Home::space)
+    }
+
+    fn cache(&self) -> CacheId {
+        self.cache
+    }
+
+    fn mark(&self) -> io::Result<Mark> {
+        self.at_home(Home::mark)
+    }
+
+    fn set_mark(&self, mark: Mark) -> io::Result<()> {
+        self.at_home(|home| home.set_mark(mark))
+    }
+}
+
+impl Volume for Store {
+    fn path(&self) -> &Path {
         &self.path
     }
 
-    /// For messages.
-    pub(crate) fn path_of(&self, id: ObjectId) -> PathBuf {
-        self.path.join(OBJECTS).join(object_name(id))
+    fn set_label(&self, label: &Label) -> Result<(), Error> {
+        Ok(self.at_home(|home| Ok(home.set_label(label))).map_err(Error::at(&self.path))??)
     }
 
-    pub(crate) fn set_label(&self, label: &Label) -> Result<(), Error> {
-        let home = self.home.read();
-        Ok(home.as_ref().ok_or_else(closed).map_err(Error::at(&self.path))?.set_label(label)?)
-    }
-
-    pub(crate) fn space(&self) -> io::Result<Space> {
-        self.home.read().as_ref().ok_or_else(closed)?.space()
-    }
-
-    /// Syncs all that was written, and lets another server have the directory.
-    pub(crate) fn close(&self) -> Result<(), Error> {
-        let synced = rustix::fs::syncfs(&self.objects);
-        self.home.write().take();
-        synced.map_err(|errno| Error::at(&self.path)(errno.into()))
-    }
-
-    pub(crate) fn open_object(&self, id: ObjectId) -> io::Result<Option<ObjectFile>> {
+    fn open_object(&self, id: ObjectId) -> io::Result<Option<Box<dyn ObjectFile>>> {
         let opened = match self.open_with(id, OFlags::RDWR) {
             // A filesystem that went read-only after an error can still give its data back.
             Err(Errno::ROFS) => self.open_with(id, OFlags::RDONLY),
@@ -101,35 +122,35 @@ impl Store {
         }
     }
 
-    pub(crate) fn create_object(&self, id: ObjectId) -> io::Result<ObjectFile> {
+    fn create_object(&self, id: ObjectId) -> io::Result<Box<dyn ObjectFile>> {
         Ok(self.open_with(id, OFlags::RDWR | OFlags::CREATE)?)
     }
 
-    fn open_with(&self, id: ObjectId, flags: OFlags) -> Result<ObjectFile, Errno> {
-        let name = object_name(id);
-        let flags = flags | OFlags::CLOEXEC | OFlags::NOFOLLOW;
-        let open = |flags| rustix::fs::openat(&self.objects, &name, flags, Mode::RUSR | Mode::WUSR);
-        match open(flags | OFlags::NOATIME) {
-            // Only a file's owner may ask for that.
-            Err(Errno::PERM) => open(flags),
-            other => other,
-        }
-        .map(|fd| ObjectFile::new(fd.into()))
-    }
-
-    /// Returns whether it existed.
-    pub(crate) fn remove_object(&self, id: ObjectId) -> io::Result<bool> {
+    fn remove_object(&self, id: ObjectId) -> io::Result<bool> {
         match rustix::fs::unlinkat(&self.objects, object_name(id), AtFlags::empty()) {
             Err(Errno::NOENT) => Ok(false),
             other => Ok(other.map(|()| true)?),
         }
     }
 
-    /// Makes the names in a bucket, and the absence of others, survive a power loss.
-    pub(crate) fn sync_bucket(&self, bucket: u8) -> io::Result<()> {
-        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let dir = rustix::fs::openat(&self.objects, bucket_name(bucket), flags, Mode::empty())?;
-        Ok(rustix::fs::fsync(dir)?)
+    fn list_bucket(&self, number: u8) -> io::Result<Listing> {
+        Ok(Box::new(Dir::new(self.open_bucket(number)?)?.filter_map(move |entry| match entry {
+            Ok(entry) if [c".", c".."].contains(&entry.file_name()) => None,
+            Ok(entry) => Some(Ok(parse_object_name(number, entry.file_name().to_bytes()))),
+            Err(errno) => Some(Err(errno.into())),
+        })))
+    }
+
+    fn sync_bucket(&self, bucket: u8) -> io::Result<()> {
+        Ok(rustix::fs::fsync(self.open_bucket(bucket)?)?)
+    }
+
+    fn sync_all(&self) -> io::Result<()> {
+        Ok(rustix::fs::syncfs(&self.objects)?)
+    }
+
+    fn release(&self) {
+        self.home.write().take();
     }
 }
 
@@ -139,12 +160,23 @@ fn bucket_name(bucket: u8) -> String {
 
 fn object_name(id: ObjectId) -> String {
     let ObjectId { ino, generation, stripe } = id;
-    let (bucket, component, index) = (Store::bucket(id), stripe.component, stripe.index);
+    let (bucket, component, index) = (bucket(id), stripe.component, stripe.index);
     format!("{bucket:02x}/{:x}-{:x}-{component:x}-{index:x}", ino.0, generation.0)
 }
 
-fn closed() -> io::Error {
-    io::Error::other("the target is closed")
+pub(super) fn object_path(id: ObjectId) -> PathBuf {
+    Path::new(OBJECTS).join(object_name(id))
+}
+
+/// The object that a file in a bucket holds, if it has just the name that the object would have.
+pub(crate) fn parse_object_name(bucket: u8, name: &[u8]) -> Option<ObjectId> {
+    let name = str::from_utf8(name).ok()?;
+    let mut numbers = name.split('-').map(|digits| u64::from_str_radix(digits, 16).ok());
+    let mut next = || numbers.next().flatten();
+    let (ino, generation) = (Ino(next()?), Generation(next()?));
+    let stripe = StripeId { component: next()?.try_into().ok()?, index: next()?.try_into().ok()? };
+    let id = ObjectId { ino, generation, stripe };
+    (object_name(id) == format!("{}/{name}", bucket_name(bucket))).then_some(id)
 }
 
 pub(crate) fn same_directory(a: &Path, b: &Path) -> bool {

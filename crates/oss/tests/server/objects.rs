@@ -208,7 +208,10 @@ async fn malformed_calls_are_refused_and_change_nothing() {
     let destroy = Destroy { pass: session.pass, target: TargetId(0), objects };
     assert_eq!(session.call(&destroy, &[]).await.as_ref(), Err(&bad));
     assert_eq!(session.read(one, 0, MAX_PAYLOAD_BYTES as u32 + 1).await, Err(bad));
-    assert_eq!(session.call(&Heartbeat, &[]).await, Err(FsError::UnknownOperation(Heartbeat::OP)));
+    assert_eq!(
+        session.call(&Heartbeat::default(), &[]).await,
+        Err(FsError::UnknownOperation(Heartbeat::OP))
+    );
     assert!(object_files(&dir).is_empty());
 
     let scattered = [(6, 1), (99, 0), (1, 3)].map(|(offset, length)| Extent { offset, length });

@@ -96,6 +96,7 @@ fn attr(mode: u16, acl: Option<Acl>) -> Attr {
         acl,
         xattr_bytes: 0,
         has_capability: false,
+        lost: plait_proto::Stamp(0),
         body: Body::Special(Special::Fifo),
     }
 }

@@ -74,9 +74,9 @@ fn check_calls(random: &mut Rng) -> Vec<u16> {
         };
     }
     calls! {
-        mds: Attach Reclaim Heartbeat Detach Lookup GetAttr List GetXattr ListXattrs ReadInline
+        mds: Attach Reclaim Heartbeat Detach Reconcile LossTold Lookup GetAttr List GetXattr ListXattrs ReadInline
             Change Sync Acquire Return SetLock TestLock CancelLock FlockClosing;
-        callback: Recall Glimpse Accessed;
+        callback: Recall Glimpse Accessed Lost;
         cluster: Register Report GetRoster GetTargets GetStatus;
         oss: Read Write Alter Stat Seek Destroy;
     }

@@ -1,0 +1,165 @@
+//! Changes that a server acknowledged and then lost, for want of a sync before its power or its
+//! disk failed: which inodes may have had some, and who is told.
+
+use plait_net::Connection;
+use plait_proto::callback::Lost;
+use plait_proto::mds::{LossTold, MAX_BATCH, Reconcile, Sync, Synced};
+use plait_proto::{FsError, FsResult, Ino, SessionId, Stamp, TargetId};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::records::{Count, Inode, Suspicion};
+use crate::state::{Context, Mds, State, Step};
+use crate::tables::{ROLLED_BACK, Txn};
+
+/// Inodes marked under the lock in one go, so that requests get their turn.
+const ROUND: usize = 256;
+
+impl State {
+    /// This run lacks the last changes of the one before, or may.
+    pub(crate) fn note_rollback(&mut self) -> FsResult<()> {
+        tracing::warn!(
+            "the MDS was not stopped cleanly and its page cache is gone, so its last changes may \
+             be lost; `plait fsck` lists the files that clients know to be affected"
+        );
+        self.rolled_back = self.tables.stamp()?;
+        let mut txn = Txn::default();
+        txn.put(&ROLLED_BACK, &Count(self.rolled_back.0));
+        self.tables.commit(txn)?;
+        self.tables.alarm.check(self.tables.store.sync())
+    }
+
+    pub(crate) fn loss_told(&mut self, LossTold(ino, lost): LossTold) -> FsResult<()> {
+        let inode = self.tables.inode(ino)?;
+        if inode.suspicion != Suspicion::Untold || inode.attr.lost > lost {
+            return Ok(());
+        }
+        self.tables.update(Inode { suspicion: Suspicion::Told, ..inode })
+    }
+}
+
+impl Context<'_> {
+    /// Records the lengths of an `fsync`, so that the loss of such an object reads as an error.
+    fn synced(&mut self, call: &Sync) -> Step<Synced> {
+        let mut inode = self.tables.inode(call.ino)?;
+        let unchanged = inode.attr.file().is_some_and(|file| file.data_version == call.version);
+        let lengths: FxHashMap<_, _> = call.lengths.iter().copied().collect();
+        // A shrink may have been under way, so no length counts beyond the size.
+        let lengths: Vec<_> = (inode.attr.stripes())
+            .filter_map(|s| Some((s.id, s.length_at(inode.attr.size).min(*lengths.get(&s.id)?))))
+            .filter(|(_, length)| unchanged && *length > 0)
+            .collect();
+        let mut news = false;
+        for (stripe, length) in lengths {
+            let Some(objects) = inode.attr.objects_mut() else { break };
+            let known = &mut objects.sizes.entry(stripe).or_default().durable_bytes;
+            news |= length > *known;
+            *known = length.max(*known);
+        }
+        if news {
+            self.tables.update(inode.clone())?;
+        }
+        Ok(Synced { untold: inode.suspicion == Suspicion::Untold, entry: self.entry(inode)? })
+    }
+}
+
+impl Mds {
+    /// Waits for recovery, in which clients say what was lost.
+    pub(crate) async fn sync_inode(&self, connection: &Connection, call: Sync) -> FsResult<Synced> {
+        let synced = self.run(connection, |cx| cx.synced(&call)).await?;
+        self.sync().await.map(|()| synced)
+    }
+
+    /// Marks the inodes, and makes their users hear of it and drop what they have cached.
+    pub(crate) fn suspect(&self, state: &mut State, inodes: Vec<Inode>) -> FsResult<Stamp> {
+        let (lost, mut txn) = (state.tables.stamp()?, Txn::default());
+        let inos: Vec<_> = inodes.iter().map(|inode| inode.attr.ino).collect();
+        for mut inode in inodes {
+            (inode.attr.lost, inode.suspicion) = (lost, Suspicion::Untold);
+            txn.update(inode);
+        }
+        state.tables.commit(txn)?;
+        self.announce_losses(state, inos.into_iter().map(|ino| (ino, lost)));
+        Ok(lost)
+    }
+
+    pub(crate) fn announce_losses(
+        &self,
+        state: &mut State,
+        losses: impl IntoIterator<Item = (Ino, Stamp)>,
+    ) {
+        let mut news = FxHashMap::<SessionId, Vec<_>>::default();
+        for (ino, lost) in losses {
+            state
+                .leases
+                .holders(ino)
+                .for_each(|user| news.entry(user).or_default().push((ino, lost)));
+            state.leases.recall_all(ino);
+        }
+        for (session, losses) in news {
+            for batch in losses.chunks(MAX_BATCH) {
+                self.tell(state, session, Lost(batch.to_vec()));
+            }
+        }
+    }
+
+    /// Only an unsettled file can have had writes that were not synced. The caller syncs.
+    pub(crate) async fn suspect_files_on(&self, targets: &[TargetId]) -> FsResult<()> {
+        let unsettled: Vec<_> = self.lock().tables.unsettled.keys().copied().collect();
+        let mut count = 0;
+        for round in unsettled.chunks(ROUND) {
+            tokio::task::yield_now().await;
+            let mut state = self.lock();
+            let mut exposed = Vec::new();
+            for ino in round {
+                match state.tables.inode(*ino) {
+                    Ok(inode) if inode.attr.stripes().any(|s| targets.contains(&s.target)) => {
+                        exposed.push(inode);
+                    }
+                    Ok(_) | Err(FsError::Stale | FsError::Corrupt) => {}
+                    Err(error) => return Err(error),
+                }
+            }
+            count += exposed.len();
+            self.suspect(&mut state, exposed)?;
+        }
+        tracing::warn!(
+            ?targets,
+            "unsynced writes may be lost from {count} files; `plait fsck` lists them"
+        );
+        Ok(())
+    }
+
+    pub(crate) async fn reconcile(
+        &self,
+        connection: &Connection,
+        call: Reconcile,
+    ) -> FsResult<Vec<(Ino, Option<Stamp>)>> {
+        if call.changed.len() + call.versions.len() > MAX_BATCH {
+            return Err(FsError::BadMessage);
+        }
+        let mut worse = Vec::new();
+        {
+            let mut state = self.lock();
+            let session = state.sessions.of(connection)?;
+            state.heartbeat(session)?;
+            let changed = call.changed.iter().map(|ino| (*ino, None));
+            let seen = call.versions.iter().map(|(ino, version)| (*ino, Some(*version)));
+            let (mut behind, mut found) = (Vec::new(), FxHashSet::default());
+            for (ino, seen) in changed.chain(seen) {
+                let Ok(inode) = state.tables.inode(ino) else {
+                    worse.push((ino, None));
+                    continue;
+                };
+                let stored = inode.attr.file().map(|file| file.data_version);
+                if (seen.is_none() || stored < seen) && found.insert(ino) {
+                    behind.push(inode);
+                }
+            }
+            for round in behind.chunks(ROUND) {
+                let lost = self.suspect(&mut state, round.to_vec())?;
+                worse.extend(round.iter().map(|inode| (inode.attr.ino, Some(lost))));
+            }
+        }
+        self.sync().await.map(|()| worse)
+    }
+}
