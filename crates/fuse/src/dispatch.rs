@@ -461,7 +461,8 @@ impl Filesystem for Dispatcher {
     }
 
     fn fsyncdir(&self, req: &Request, dir: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        self.0.serve(req, reply, async move |fs| fs.client.sync_directory(ino(dir)).await, done);
+        let dir = self.0.numbering.ino(dir);
+        self.0.serve(req, reply, async move |fs| fs.client.sync_directory(dir).await, done);
     }
 
     fn statfs(&self, req: &Request, _: INodeNo, reply: ReplyStatfs) {
