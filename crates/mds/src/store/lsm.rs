@@ -18,6 +18,11 @@ pub(super) const DATABASE: &str = "db";
 const WITNESS: &str = "synced";
 const SYNC_COUNT_KEY: &[u8] = b"\0syncs";
 const TABLES: [&str; Table::COUNT] = ["inodes", "names", "blobs", "queues", "server"];
+/// A start reads all journals, and the engine keeps one until every table has been flushed past it.
+/// At this limit, the least allowed, it flushes the quiet tables as soon as it seals a journal.
+const JOURNAL_BYTES: u64 = 64 << 20;
+/// A journal is sealed only by a flush, so it can pass its size by this much for each table.
+const MEMTABLE_BYTES: u64 = 8 << 20;
 
 pub(super) struct Lsm {
     db: Database,
@@ -52,8 +57,10 @@ impl Lsm {
         }
         let mut ballast = Ballast::new(dir)?;
         ballast.make_room()?;
-        let db = Database::builder(dir.join(DATABASE)).cache_size(cache_bytes).open()?;
-        let tables = TABLES.map(|name| db.keyspace(name, KeyspaceCreateOptions::default));
+        let db = Database::builder(dir.join(DATABASE)).cache_size(cache_bytes);
+        let db = db.max_journaling_size(JOURNAL_BYTES).open()?;
+        let options = || KeyspaceCreateOptions::default().max_memtable_size(MEMTABLE_BYTES);
+        let tables = TABLES.map(|name| db.keyspace(name, options));
         let tables = tables.into_iter().collect::<Result<Vec<_>, _>>()?;
 
         let mut options = File::options();
@@ -167,6 +174,25 @@ mod tests {
         std::fs::copy(dir.path().join(WITNESS), older.path().join(WITNESS)).unwrap();
         let refused = Store::open(older.path(), 1 << 20).err().unwrap();
         assert!(matches!(refused, StoreError::RolledBack { known: 3, found: 2 }), "{refused}");
+    }
+
+    #[test]
+    fn a_quiet_table_keeps_no_old_journal_for_a_start_to_read() {
+        let dir = tempfile::tempdir().unwrap();
+        std::fs::create_dir(dir.path().join(DATABASE)).unwrap();
+        let lsm = Lsm::open(dir.path(), 1 << 20).unwrap();
+        lsm.write(vec![(Table::Queues, vec![0], Some(vec![0]))]).unwrap();
+        // Too short for the journal to compress.
+        let value = vec![0; 4000];
+        for n in 0..(JOURNAL_BYTES + 2 * MEMTABLE_BYTES) / 4000 {
+            lsm.write(vec![(Table::Blobs, n.to_be_bytes().into(), Some(value.clone()))]).unwrap();
+        }
+        let deadline = std::time::Instant::now() + std::time::Duration::from_secs(60);
+        while dir.path().join(DATABASE).join("0.jnl").exists() {
+            assert!(std::time::Instant::now() < deadline, "the first journal is still there");
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
+        assert_eq!(lsm.db.journal_count(), 1);
     }
 
     #[test]
