@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use plait_net::{DEFAULT_MDS_PORT, DEFAULT_OSS_PORT, Network, Transport};
 
 use crate::config::{self, Config};
-use crate::daemon::{self, Daemon};
+use crate::daemon::{self, Daemon, standby};
 use crate::units::{self, Listen};
 use crate::{format, keys};
 
@@ -36,6 +36,7 @@ pub(crate) struct OssArgs {
     advertise: Vec<String>,
     /// How long to keep trying an unreachable MDS at the start [default: 15s]
     #[arg(long, value_name = "DURATION", value_parser = units::duration)]
+    #[arg(conflicts_with = "standby")]
     mds_patience: Option<Duration>,
 }
 
@@ -50,7 +51,10 @@ struct ServerArgs {
     /// A local address to dial other servers from, once for each rail
     #[arg(long, value_name = "ADDR", value_delimiter = ',', value_parser = config::parse_ip)]
     source_address: Vec<IpAddr>,
-    /// Go to the background, and return once the server is ready
+    /// Wait until the storage is mounted here and no other server uses it, then take over
+    #[arg(long)]
+    standby: bool,
+    /// Go to the background, and return once the server is ready or stands by
     #[arg(long)]
     daemon: bool,
     #[command(flatten)]
@@ -84,9 +88,17 @@ fn mds_wildcard(config: &Config) -> SocketAddr {
 
 /// Both servers have these methods, but no trait in common.
 macro_rules! serve {
-    ($daemon:expr, $what:literal, $start:expr) => {{
+    ($daemon:expr, $what:literal, $role:ident, $standby_for:expr, $start:expr) => {{
+        let starting = async {
+            let Some(dirs) = $standby_for else { return anyhow::Ok($start.await?) };
+            standby::take_over(dirs, async || $start.await, |error| match error {
+                $role::Error::Home(error) => Some(error),
+                _ => None,
+            })
+            .await
+        };
         let server = tokio::select! {
-            started = $start => started?,
+            started = starting => started?,
             () = $daemon.stop_requested() => return $daemon.finish(),
         };
         tracing::info!(addresses = ?server.addresses(), concat!("the ", $what, " is ready"));
@@ -117,7 +129,9 @@ pub(crate) fn mds(args: &MdsArgs, config: &Config) -> Result<()> {
     }
     daemon::run(&args.server.files, async |mut daemon: Daemon| {
         let net = args.server.network(config)?;
-        serve!(daemon, "metadata server", plait_mds::Server::start(settings, net, key))
+        let standby_for = args.server.standby.then_some(std::slice::from_ref(&settings.dir));
+        let start = || plait_mds::Server::start(settings.clone(), net.clone(), key.clone());
+        serve!(daemon, "metadata server", plait_mds, standby_for, start())
     })
 }
 
@@ -132,7 +146,11 @@ pub(crate) fn oss(args: &OssArgs, config: &Config) -> Result<()> {
         mds: config.mds_addresses("use the config that the MDS has")?,
         fs: config.filesystem,
         host: daemon::host_name(),
-        mds_patience: args.mds_patience.or(config.oss.mds_patience).unwrap_or(MDS_PATIENCE),
+        // Nobody is watching when a standby takes over, and the MDS may be failing over too.
+        mds_patience: match args.server.standby {
+            true => Duration::MAX,
+            false => args.mds_patience.or(config.oss.mds_patience).unwrap_or(MDS_PATIENCE),
+        },
     };
     let key = keys::load_admin(&config.admin_key())?;
     if args.server.daemon && !daemon::is_detached() {
@@ -140,6 +158,8 @@ pub(crate) fn oss(args: &OssArgs, config: &Config) -> Result<()> {
     }
     daemon::run(&args.server.files, async |mut daemon: Daemon| {
         let net = args.server.network(config)?;
-        serve!(daemon, "object server", plait_oss::Server::start(settings, net, key))
+        let standby_for = args.server.standby.then_some(&settings.targets[..]);
+        let start = || plait_oss::Server::start(settings.clone(), net.clone(), key.clone());
+        serve!(daemon, "object server", plait_oss, standby_for, start())
     })
 }

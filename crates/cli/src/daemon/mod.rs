@@ -2,6 +2,7 @@
 
 pub(crate) mod pid_file;
 mod spawn;
+pub(crate) mod standby;
 
 use std::path::PathBuf;
 
