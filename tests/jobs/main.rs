@@ -1,9 +1,8 @@
-//! What people do with a cluster, on real processes and mounts: jobs, striping, space, restarts.
+//! What people do with a cluster, on real processes and mounts: jobs, striping, space.
 
 mod applications;
 mod install;
 mod placement;
-mod restarts;
 mod striping;
 mod wire;
 

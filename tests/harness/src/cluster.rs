@@ -207,13 +207,16 @@ impl Cluster {
         self.try_pid(name).unwrap_or_else(|| panic!("{name} is not running"))
     }
 
-    /// Signals a daemon. After KILL, TERM or INT, waits until it is gone.
+    /// Signals a daemon. After KILL, TERM or INT, waits until it is gone; after STOP, until it has
+    /// stopped.
     #[track_caller]
     pub fn kill(&self, name: &str, signal: Signal) {
         let pid = self.pid(name);
         remains::signal(pid, signal);
         if [Signal::KILL, Signal::TERM, Signal::INT].contains(&signal) {
             eventually(&format!("{name} ends"), 60, || !remains::is_running(pid));
+        } else if signal == Signal::STOP {
+            eventually(&format!("{name} stops"), 60, || remains::is_stopped(pid));
         }
     }
 
@@ -221,6 +224,12 @@ impl Cluster {
     #[track_caller]
     pub fn stats(&self, index: usize) -> Stats {
         Stats(self.plait(["stats", "--json"]).arg(self.mount(index)).json())
+    }
+
+    /// What a daemon has logged so far.
+    pub fn log(&self, name: &str) -> String {
+        let bytes = fs::read(self.dir.join(format!("log/{name}.log"))).unwrap_or_default();
+        String::from_utf8_lossy(&bytes).into_owned()
     }
 
     /// Every log's file name and text.

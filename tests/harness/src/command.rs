@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::fmt;
 use std::fs::File;
+use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -62,6 +63,12 @@ impl Cmd {
     /// Runs with `id` as user and group, and no other groups. Needs root.
     pub fn user(mut self, id: u32) -> Self {
         self.command.uid(id).gid(id);
+        self
+    }
+
+    /// Gives it an input, for [`Running::send`].
+    pub fn interactive(mut self) -> Self {
+        self.command.stdin(Stdio::piped());
         self
     }
 
@@ -130,6 +137,14 @@ impl Running {
     pub fn signal(&self, signal: Signal) {
         // Until the child is reaped its id cannot be anyone else's.
         let _ = kill_process_group(Pid::from_child(&self.child), signal);
+    }
+
+    /// Writes a line to the input of an [interactive](Cmd::interactive) command.
+    #[track_caller]
+    pub fn send(&self, line: &str) {
+        let mut input = self.child.stdin.as_ref().expect("an interactive command");
+        let sent = input.write_all(format!("{line}\n").as_bytes());
+        assert!(sent.is_ok(), "{} takes no input: {}", self.line, self.stderr());
     }
 
     pub fn has_ended(&self) -> bool {

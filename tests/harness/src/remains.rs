@@ -19,6 +19,13 @@ pub fn is_running(pid: u32) -> bool {
         .is_ok_and(|status| !(status.contains("State:\tZ") && status.contains("Threads:\t1\n")))
 }
 
+/// Whether every thread of the process has taken its SIGSTOP.
+pub(crate) fn is_stopped(pid: u32) -> bool {
+    let runs = |status: String| !status.contains("State:\tT");
+    let threads = files_in(Path::new(&format!("/proc/{pid}/task")));
+    !threads.iter().any(|thread| fs::read_to_string(thread.join("status")).is_ok_and(runs))
+}
+
 /// The pid in a pid file of the cluster in `dir`, if that process is still the cluster's.
 pub(crate) fn daemon(dir: &Path, pid_file: &Path) -> Option<u32> {
     let pid = fs::read_to_string(pid_file).ok()?.split_whitespace().next()?.parse().ok()?;
