@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
 
-use crate::{format, keys, local, mount, report, serve, stripe};
+use crate::{backup, format, fsck, keys, local, mount, report, serve, stripe};
 
 /// The refusal of the `lfs` flag `-p`.
 pub(crate) const NO_POOLS: &str =
@@ -62,6 +62,26 @@ pub(crate) enum Command {
     #[command(after_help = "Example:
   plait stats /scratch --json")]
     Stats(report::stats::Args),
+
+    /// Check a running filesystem, and repair it if asked
+    #[command(after_help = "Exit codes:
+  0 clean, 1 the check failed, 3 all was repaired, 4 damage remains, 5 a target was not checked
+
+Examples:
+  plait fsck --json
+  plait fsck --repair")]
+    Fsck(fsck::Args),
+
+    /// Save the metadata of a running filesystem, with the data of its small files
+    #[command(after_help = "Examples:
+  plait backup /var/backups/scratch.plait
+  plait backup - | zstd > scratch.plait.zst")]
+    Backup(backup::BackupArgs),
+
+    /// Make the directory of a metadata server from a backup
+    #[command(after_help = "Example:
+  plait restore /var/backups/scratch.plait /srv/plait/mds")]
+    Restore(backup::RestoreArgs),
 
     /// Make a filesystem's admin key and client key
     #[command(after_help = "Example:

@@ -3,10 +3,12 @@
 //! Internal to Plait; the crate has no stable API.
 
 mod args;
+mod backup;
 mod config;
 mod control;
 mod daemon;
 mod format;
+mod fsck;
 mod keys;
 mod local;
 mod mount;
@@ -48,6 +50,9 @@ pub fn main() -> ExitCode {
             (true, _) => USAGE,
         });
     }
+    if let Some(output::Outcome(code)) = error.downcast_ref() {
+        return ExitCode::from(*code);
+    }
     if error.is::<output::ReaderLeft>() {
         return ExitCode::from(READER_LEFT);
     }
@@ -76,6 +81,9 @@ fn run(argv: Vec<OsString>) -> Result<()> {
         Command::Oss(args) => serve::oss(&args, &config()?),
         Command::Mount(args) => mount::run(&args, named.as_deref()),
         Command::Status(args) => report::status::run(&args, config),
+        Command::Fsck(args) => fsck::run(&args, &config()?),
+        Command::Backup(args) => backup::backup(&args, &config()?),
+        Command::Restore(args) => backup::restore(&args, &config()?),
         Command::Df(args) => report::df::run(&args),
         Command::Stats(args) => report::stats::run(&args),
         Command::Getstripe(args) => stripe::get::run(&args),

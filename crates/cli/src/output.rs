@@ -19,6 +19,11 @@ pub(crate) struct ReaderLeft;
 #[error("see the errors above")]
 pub(crate) struct Reported;
 
+/// The command did its work, and its exit code says what it found.
+#[derive(Debug, thiserror::Error)]
+#[error("see the output above")]
+pub(crate) struct Outcome(pub(crate) u8);
+
 /// Control characters, and those that end a line or reorder the text around them.
 fn is_unsafe(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
@@ -83,7 +88,7 @@ pub(crate) fn print(text: &str) -> Result<()> {
     }
 }
 
-fn to_json(value: &impl Serialize) -> Result<String> {
+pub(crate) fn to_json(value: &impl Serialize) -> Result<String> {
     let mut text = String::new();
     // JSON itself allows DEL and the C1 controls unescaped.
     for c in serde_json::to_string_pretty(value)?.chars() {

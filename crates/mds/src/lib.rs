@@ -2,9 +2,12 @@
 //!
 //! Internal to Plait; the crate has no stable API.
 
+mod admin;
 mod attrs;
+pub mod backup;
 mod changes;
 mod data;
+mod fsck;
 mod leases;
 mod locks;
 mod losses;
@@ -36,6 +39,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
+pub use crate::admin::Admin;
 use crate::state::{Mds, State};
 use crate::store::Store;
 pub use crate::store::{Batch, Engine, KeyRange, Scan, StoreError, StoreResult, Table, Value};
@@ -156,6 +160,7 @@ fn load(
     Storage(fs, store, disk): Storage,
     tuning: &Tuning,
 ) -> Result<(Box<dyn Disk>, State), Error> {
+    backup::raise_ids_at_first_start(&store)?;
     let mut tables =
         Tables::open(fs, store, (tuning.cache_bytes / 2 / CACHED_INODE_BYTES) as usize)?;
     tables
@@ -208,6 +213,7 @@ impl Server {
                 state.targets.addresses.clone(),
             ),
             polls: objects::Polls::default(),
+            turns: admin::Turns::default(),
             freed: Notify::new(),
             littered: Notify::new(),
             runtime: tokio::runtime::Handle::current(),

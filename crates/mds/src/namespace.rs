@@ -55,7 +55,7 @@ fn is_dir(inode: &Inode) -> bool {
 }
 
 /// Counts `child` into `dir`, or out of it.
-fn count_entry(dir: &mut Inode, child: &Inode, sign: i8, time: Timestamp) {
+pub(crate) fn count_entry(dir: &mut Inode, child: &Inode, sign: i8, time: Timestamp) {
     if is_dir(child) {
         dir.attr.nlink = dir.attr.nlink.saturating_add_signed(sign.into());
     }
@@ -112,7 +112,7 @@ impl Context<'_> {
         }
     }
 
-    fn set_name(&self, txn: &mut Txn, place: &Place, ino: Option<Ino>) {
+    pub(crate) fn set_name(&self, txn: &mut Txn, place: &Place, ino: Option<Ino>) {
         let key = (place.dir, place.name.cookie(self.tables.fs));
         match ino {
             Some(ino) => txn.put(&key, &Dirent { name: place.name.clone(), ino }),

@@ -77,7 +77,7 @@ impl State {
     }
 
     /// The file, if nobody may write it and all its targets are there to be asked.
-    fn at_rest(&mut self, ino: Ino) -> Option<Inode> {
+    pub(crate) fn at_rest(&mut self, ino: Ino) -> Option<Inode> {
         let inode = self.tables.file(ino).ok()?;
         let now = Instant::now();
         let reachable = self.targets.serve(&inode.attr, now);

@@ -188,11 +188,11 @@ fn key_of<R: Record>(key: &impl Key) -> Vec<u8> {
     bytes
 }
 
-fn damaged(key: &[u8]) -> StoreError {
+pub(crate) fn damaged(key: &[u8]) -> StoreError {
     StoreError::Damaged(key.escape_ascii().to_string())
 }
 
-fn decode<R: Record>(key: &[u8], value: &[u8]) -> StoreResult<R> {
+pub(crate) fn decode<R: Record>(key: &[u8], value: &[u8]) -> StoreResult<R> {
     match value.split_first() {
         Some((&version, _)) if version > R::VERSION => {
             Err(StoreError::TooNew(key.escape_ascii().to_string(), version))

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use plait_host::Instant;
 use plait_net::{Connection, Request, Role, Service};
+use plait_proto::admin::{Backup, Fsck};
 use plait_proto::cluster::{GetRoster, GetStatus, GetTargets, Register, Report};
 use plait_proto::mds::{
     Acquire, Attach, CancelLock, Change, Detach, FlockClosing, GetAttr, GetXattr, Heartbeat, List,
@@ -113,9 +114,14 @@ impl Mds {
                 })
             }
 
-            Register::OP | Report::OP | GetRoster::OP if connection.role() != Role::Admin => {
+            Register::OP | Report::OP | GetRoster::OP | Fsck::OP | Backup::OP
+                if connection.role() != Role::Admin =>
+            {
                 request.fail(FsError::AdminOnly);
             }
+            // Boxed, or every request would carry the room that these need.
+            Fsck::OP => answer(request, |call| Box::pin(mds.fsck(connection, call))).await,
+            Backup::OP => answer(request, |Backup| Box::pin(mds.backup(connection))).await,
             Register::OP => answer(request, |call| mds.register(connection, call)).await,
             Report::OP => answer::<Report, _>(request, async |c| mds.report(connection, &c)).await,
             GetRoster::OP => answer(request, async |GetRoster| Ok(mds.lock().roster())).await,

@@ -22,6 +22,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{Notify, oneshot};
 
 use crate::Tuning;
+use crate::admin::Turns;
 use crate::leases::{Action, Blocked, Claim, Leases, Need, Ticket};
 use crate::locks::{Locks, WaitKey};
 use crate::objects::{Job, Polls};
@@ -41,6 +42,7 @@ pub(crate) struct Mds {
     pub alarm: Alarm,
     pub servers: ObjectServers,
     pub polls: Polls,
+    pub turns: Turns,
     /// Rung when a job or recovery ends.
     pub freed: Notify,
     /// Rung when there are objects to destroy.
@@ -216,6 +218,19 @@ impl Mds {
     pub(crate) async fn run<T>(
         &self,
         connection: &Connection,
+        op: impl FnMut(&mut Context) -> Step<T>,
+    ) -> FsResult<T> {
+        self.run_as(|state| state.sessions.of(connection), op).await
+    }
+
+    /// Runs `op` for the MDS itself, which holds no lease.
+    pub(crate) async fn run_own<T>(&self, op: impl FnMut(&mut Context) -> Step<T>) -> FsResult<T> {
+        self.run_as(|state| Ok(state.pass.session), op).await
+    }
+
+    async fn run_as<T>(
+        &self,
+        session: impl Fn(&State) -> FsResult<SessionId>,
         mut op: impl FnMut(&mut Context) -> Step<T>,
     ) -> FsResult<T> {
         let mut claim = None;
@@ -226,7 +241,7 @@ impl Mds {
                 let mut state = self.lock();
                 let claim = claim.get_or_insert_with(|| state.leases.claim());
                 state.sleepers.remove(&claim.ticket);
-                let step = match failure.take().map_or_else(|| state.sessions.of(connection), Err) {
+                let step = match failure.take().map_or_else(|| session(&state), Err) {
                     Err(error) => Err(Stop::Fail(error)),
                     Ok(_) if state.sessions.recovering() => Err(Stop::Busy),
                     Ok(session) => {

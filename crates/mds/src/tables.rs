@@ -13,13 +13,13 @@ use crate::records::{
 };
 use crate::store::{Batch, Store, StoreError, StoreResult};
 
-const FILES: Counter = Counter(0);
+pub(crate) const FILES: Counter = Counter(0);
 /// The first stamp of the last run that began without changes of the run before.
 pub(crate) const ROLLED_BACK: Counter = Counter(4);
 
 /// Ids come from ranges that are synced before use, so a power loss cannot bring one back.
 #[derive(Clone, Copy)]
-enum Series {
+pub(crate) enum Series {
     Inodes = 1,
     Sessions = 2,
     Stamps = 3,
@@ -95,6 +95,11 @@ impl Txn {
     pub(crate) fn update(&mut self, inode: Inode) {
         self.inodes.retain(|earlier| earlier.attr.ino != inode.attr.ino);
         self.inodes.push(inode);
+    }
+
+    /// The inode as this would leave it, if this changes it.
+    pub(crate) fn updated(&self, ino: Ino) -> Option<Inode> {
+        self.inodes.iter().find(|inode| inode.attr.ino == ino).cloned()
     }
 
     pub(crate) fn add(&mut self, inode: Inode) {

@@ -1,6 +1,7 @@
 //! What can be said of a call from the message alone.
 
 use plait_net::Role;
+use plait_proto::admin::{ListObjects, MoveObject, ProbeObjects};
 use plait_proto::oss::{Alter, Alteration, Destroy, MAX_ITEMS, Pass, Read, Seek, Stat, Write};
 use plait_proto::{Call, FsError, FsResult, MAX_FILE_BYTES, MAX_PAYLOAD_BYTES, TargetId};
 
@@ -87,5 +88,37 @@ impl ObjectCall for Destroy {
     fn check(&self, role: Role) -> FsResult<()> {
         require(role == Role::Admin, FsError::AdminOnly)?;
         require(self.objects.len() <= MAX_ITEMS, FsError::BadMessage)
+    }
+}
+
+impl ObjectCall for ListObjects {
+    fn route(&self) -> (Pass, TargetId) {
+        (self.pass, self.target)
+    }
+
+    fn check(&self, role: Role) -> FsResult<()> {
+        require(role == Role::Admin, FsError::AdminOnly)
+    }
+}
+
+impl ObjectCall for ProbeObjects {
+    fn route(&self) -> (Pass, TargetId) {
+        (self.pass, self.target)
+    }
+
+    fn check(&self, role: Role) -> FsResult<()> {
+        require(role == Role::Admin, FsError::AdminOnly)?;
+        require(self.objects.len() <= MAX_ITEMS, FsError::BadMessage)
+    }
+}
+
+impl ObjectCall for MoveObject {
+    fn route(&self) -> (Pass, TargetId) {
+        (self.pass, self.target)
+    }
+
+    fn check(&self, role: Role) -> FsResult<()> {
+        require(role == Role::Admin, FsError::AdminOnly)?;
+        require(self.from != self.to, FsError::Invalid)
     }
 }

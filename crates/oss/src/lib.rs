@@ -13,6 +13,7 @@ mod disk;
 mod error;
 mod fence;
 mod health;
+mod inventory;
 mod label;
 mod link;
 mod object;
@@ -20,7 +21,7 @@ mod server;
 mod service;
 mod target;
 
-pub use disk::{FileStat, Listing, ObjectFile, Volume, bucket};
+pub use disk::{FileStat, Listing, ObjectFile, Volume, bucket, object_path};
 pub use error::Error;
 pub use label::{Label, format};
 pub use server::{Config, Server};

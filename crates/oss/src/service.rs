@@ -10,6 +10,7 @@ use std::task::{Context, Waker};
 
 use plait_host::Bug;
 use plait_net::{Request, Service};
+use plait_proto::admin::{ListObjects, MoveObject, ProbeObjects};
 use plait_proto::oss::{
     Alter, Alteration, Destroy, ObjectRef, ObjectStat, Pass, Read, Seek, Stat, Write,
 };
@@ -19,6 +20,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use crate::calls::ObjectCall;
 use crate::fence::{Fence, Verdict};
+use crate::inventory;
 use crate::object::{Edit, Object};
 use crate::target::Target;
 
@@ -58,6 +60,9 @@ impl Service for Objects {
             Stat::OP => self.start(request, Visit::stat),
             Seek::OP => self.start(request, Visit::seek),
             Destroy::OP => self.start(request, Visit::destroy),
+            ListObjects::OP => self.start(request, Visit::list),
+            ProbeObjects::OP => self.start(request, Visit::probe),
+            MoveObject::OP => self.start(request, Visit::rename),
             other => request.fail(FsError::UnknownOperation(other)),
         }
     }
@@ -243,5 +248,23 @@ impl Visit {
     async fn destroy(self, request: Request, call: Destroy) {
         let allowed = || self.fence.admit(self.pass.session);
         request.reply::<Destroy>(self.target.destroy(&call.objects, allowed).await);
+    }
+
+    async fn list(self, request: Request, call: ListObjects) {
+        self.on_disk(move |visit| {
+            request.reply::<ListObjects>(inventory::list(&*visit.target.store, call.from));
+        });
+    }
+
+    async fn probe(self, request: Request, call: ProbeObjects) {
+        self.on_disk(move |visit| {
+            let probe = |id| inventory::probe(&*visit.target.store, id);
+            request.reply::<ProbeObjects>(call.objects.into_iter().map(probe).collect());
+        });
+    }
+
+    async fn rename(self, request: Request, call: MoveObject) {
+        let allowed = || self.fence.admit(self.pass.session);
+        request.reply::<MoveObject>(self.target.rename((call.from, call.to), allowed).await);
     }
 }

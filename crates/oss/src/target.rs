@@ -237,9 +237,42 @@ impl Target {
         }
         Ok(())
     }
+
+    /// Gives an object another id, durably. `allowed` is asked under the locks of both.
+    pub(crate) async fn rename(
+        self: &Arc<Self>,
+        (from, to): (ObjectId, ObjectId),
+        allowed: impl Fn() -> FsResult<()>,
+    ) -> FsResult<()> {
+        // In order, so that two of these cannot wait for each other.
+        let mut low = self.object(from.min(to))?.write_owned().await;
+        let mut high = self.object(from.max(to))?.write_owned().await;
+        allowed()?;
+        let target = self.clone();
+        let rename = move || {
+            let exists = |id| target.store.open_object(id).map_err(target.blame(id));
+            match (exists(from)?, exists(to)?) {
+                (Some(_), None) => target.store.rename_object(from, to).map_err(target.blame(from)),
+                (None, Some(_)) => Ok(()),
+                (Some(_), Some(_)) => Err(FsError::Exists),
+                (None, None) => Err(FsError::NotFound),
+            }?;
+            if low.is_dirty() || high.is_dirty() {
+                target.health.closed_unsynced();
+            }
+            (*low, *high) = (Object::new(from.min(to)), Object::new(from.max(to)));
+            FsResult::Ok(())
+        };
+        self.io.run(rename).await.ok_or(FsError::Busy)??;
+        for id in [to, from] {
+            self.bucket(id).changes.fetch_add(1, Ordering::AcqRel);
+            self.sync_names(id).await?;
+        }
+        Ok(())
+    }
 }
 
-fn is_out_of_descriptors(error: &io::Error) -> bool {
+pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
     use rustix::io::Errno;
     matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
 }

@@ -4,6 +4,7 @@
 //! stable, so enums grow only at their end, and a changed message gets a new opcode.
 
 pub mod acl;
+pub mod admin;
 pub mod callback;
 pub mod change;
 pub mod cluster;

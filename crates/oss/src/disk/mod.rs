@@ -12,6 +12,7 @@ use plait_disk::Disk;
 pub(crate) use plait_host::offload;
 use plait_proto::{ObjectId, Timestamp};
 pub(crate) use pool::Pool;
+pub use store::object_path;
 pub(crate) use store::{Store, open_file_limit, same_directory};
 
 use crate::{Error, Label};
@@ -43,6 +44,9 @@ pub trait Volume: Disk {
 
     /// Returns whether it existed.
     fn remove_object(&self, id: ObjectId) -> io::Result<bool>;
+
+    /// `to` does not exist. It is durable once both buckets are synced.
+    fn rename_object(&self, from: ObjectId, to: ObjectId) -> io::Result<()>;
 
     /// The objects in a bucket, in no order, and `None` for each thing there that is no object.
     fn list_bucket(&self, bucket: u8) -> io::Result<Listing>;

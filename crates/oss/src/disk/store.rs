@@ -133,6 +133,10 @@ impl Volume for Store {
         }
     }
 
+    fn rename_object(&self, from: ObjectId, to: ObjectId) -> io::Result<()> {
+        Ok(rustix::fs::renameat(&self.objects, object_name(from), &self.objects, object_name(to))?)
+    }
+
     fn list_bucket(&self, number: u8) -> io::Result<Listing> {
         Ok(Box::new(Dir::new(self.open_bucket(number)?)?.filter_map(move |entry| match entry {
             Ok(entry) if [c".", c".."].contains(&entry.file_name()) => None,
@@ -164,7 +168,8 @@ fn object_name(id: ObjectId) -> String {
     format!("{bucket:02x}/{:x}-{:x}-{component:x}-{index:x}", ino.0, generation.0)
 }
 
-pub(super) fn object_path(id: ObjectId) -> PathBuf {
+/// Below the target's directory.
+pub fn object_path(id: ObjectId) -> PathBuf {
     Path::new(OBJECTS).join(object_name(id))
 }
 

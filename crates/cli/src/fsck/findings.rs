@@ -1,0 +1,178 @@
+//! A finding in words, and in JSON.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
+use plait_proto::admin::{Finding, Mismatch, Problem, Remedy};
+use plait_proto::{ObjectId, TargetId};
+use serde::Serialize;
+
+use crate::output::shown;
+
+/// Its paths are escaped, as in the text.
+#[derive(Serialize)]
+pub(super) struct Report {
+    kind: &'static str,
+    inode: Option<u64>,
+    paths: Vec<String>,
+    #[serde(flatten)]
+    figures: Figures,
+    message: String,
+    remedy: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    saved_as: Option<String>,
+    #[serde(skip)]
+    outcome: String,
+}
+
+#[derive(Default, Serialize)]
+struct Figures {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    target: Option<TargetId>,
+    /// Its file, below the target's directory.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    object: Option<String>,
+    #[serde(flatten)]
+    mismatch: Option<Mismatch>,
+}
+
+fn path(bytes: &[u8]) -> String {
+    shown(OsStr::from_bytes(bytes))
+}
+
+fn file_of(object: ObjectId) -> String {
+    shown(plait_oss::object_path(object))
+}
+
+fn figures(problem: &Problem) -> Figures {
+    let of_object = |target, object, recorded, found| Figures {
+        target: Some(target),
+        object: Some(file_of(object)),
+        mismatch: Some(Mismatch { recorded, found }),
+    };
+    match *problem {
+        Problem::OrphanObject { target, object, length }
+        | Problem::UnrecordedObject { target, object, length } => {
+            of_object(target, object, 0, length)
+        }
+        Problem::MissingObject { target, object, length } => of_object(target, object, length, 0),
+        Problem::ShortObject { target, object, length } => {
+            of_object(target, object, length.recorded, length.found)
+        }
+        Problem::UnreadableObject { target, object } => {
+            Figures { mismatch: None, ..of_object(target, object, 0, 0) }
+        }
+        Problem::StrayFiles { target, .. } => {
+            Figures { target: Some(target), ..Figures::default() }
+        }
+        Problem::Size(mismatch)
+        | Problem::LinkCount(mismatch)
+        | Problem::EntryCount(mismatch)
+        | Problem::Parent(mismatch)
+        | Problem::FileCount(mismatch) => {
+            Figures { mismatch: Some(mismatch), ..Figures::default() }
+        }
+        _ => Figures::default(),
+    }
+}
+
+fn describe(problem: &Problem) -> (&'static str, String) {
+    let at =
+        |target: &TargetId, object: &ObjectId| format!("{} on target {target}", file_of(*object));
+    let wrong = |what, Mismatch { recorded, found }: &Mismatch| {
+        format!("{what} is {recorded}, and should be {found}")
+    };
+    match problem {
+        Problem::OrphanObject { target, object, length } => (
+            "orphan_object",
+            format!("{} has {length} bytes, and belongs to no file", at(target, object)),
+        ),
+        Problem::UnrecordedObject { target, object, length } => (
+            "unrecorded_object",
+            format!("{} has {length} bytes that the file does not know of", at(target, object)),
+        ),
+        Problem::MissingObject { target, object, length } => {
+            ("missing_object", format!("{} is missing, and had {length} bytes", at(target, object)))
+        }
+        Problem::ShortObject { target, object, length: Mismatch { recorded, found } } => (
+            "short_object",
+            format!("{} has {found} bytes, and had {recorded}", at(target, object)),
+        ),
+        Problem::UnreadableObject { target, object } => (
+            "unreadable_object",
+            format!("{} cannot be opened; its server's log says why", at(target, object)),
+        ),
+        Problem::StrayFiles { target, bucket, count } => (
+            "stray_files",
+            format!(
+                "objects/{bucket:02x} on target {target} has entries that are no objects: {count}"
+            ),
+        ),
+        Problem::Size(size) => ("size", wrong("the size", size)),
+        Problem::StrayData { length } => {
+            ("stray_data", format!("the MDS has {length} bytes that belong to no small file"))
+        }
+        Problem::Suspect => ("suspect", "it may have lost changes that were not synced".into()),
+        Problem::LinkCount(count) => ("link_count", wrong("the link count", count)),
+        Problem::EntryCount(count) => ("entry_count", wrong("the count of entries", count)),
+        Problem::Parent(parent) => ("parent", wrong("the inode of `..`", parent)),
+        Problem::FileCount(count) => ("file_count", wrong("the count of all inodes", count)),
+        Problem::DanglingName => ("dangling_name", "the name leads to no inode".into()),
+        Problem::ExtraName => {
+            ("extra_name", "it is a directory's second name, or is not in a directory".into())
+        }
+        Problem::Nameless { .. } => ("unreachable", "no name leads to it".into()),
+        Problem::Loop => ("unreachable", "the directory lies within itself".into()),
+        Problem::MissingDirectory { entries, .. } => (
+            "missing_directory",
+            format!("the directory has lost its inode; names in it: {entries}"),
+        ),
+        Problem::DamagedRecord { key } => {
+            ("damaged_record", format!("the record {} cannot be read", key.escape_ascii()))
+        }
+    }
+}
+
+/// For what `--repair` cannot mend.
+fn advice(problem: &Problem) -> &'static str {
+    match problem {
+        Problem::MissingObject { .. } | Problem::ShortObject { .. } => {
+            "that part reads as EIO; put the object back, or remove the file"
+        }
+        Problem::StrayFiles { .. } => "move them away",
+        Problem::DamagedRecord { .. } => "check the disk, and restore the metadata",
+        _ => "check the disk",
+    }
+}
+
+impl From<Finding> for Report {
+    fn from(Finding { ino, paths, problem, remedy }: Finding) -> Self {
+        let saved_as = if let Remedy::Saved(to) = &remedy { Some(path(to)) } else { None };
+        let (remedy, outcome) = match remedy {
+            Remedy::Reported => ("reported", String::new()),
+            Remedy::Repaired if problem == Problem::Suspect => {
+                ("repaired", " (acknowledged)".into())
+            }
+            Remedy::Repaired => ("repaired", " (repaired)".into()),
+            Remedy::Saved(to) => ("saved", format!(" (saved as {})", path(&to))),
+            Remedy::InUse => ("in_use", " (not repaired: it is being written)".into()),
+            Remedy::Unmendable => ("unmendable", format!(" (not repaired: {})", advice(&problem))),
+            Remedy::Failed(error) => ("failed", format!(" (the repair failed: {error})")),
+        };
+        let (kind, message) = describe(&problem);
+        let (inode, paths) = (ino.map(|ino| ino.0), paths.iter().map(|p| path(p)).collect());
+        Self { kind, inode, paths, figures: figures(&problem), message, remedy, saved_as, outcome }
+    }
+}
+
+impl Report {
+    pub(super) fn text(&self) -> String {
+        let subject = match (self.paths.first(), self.inode) {
+            (Some(path), _) => format!("{path}: "),
+            (None, Some(inode)) => format!("#{inode}: "),
+            (None, None) => String::new(),
+        };
+        let others = self.paths.iter().skip(1).map(|path| format!("  also named {path}\n"));
+        format!("{subject}{}{}\n{}", self.message, self.outcome, String::from_iter(others))
+    }
+}

@@ -1,0 +1,291 @@
+//! Checks the filesystem while it is in use, and repairs it if asked.
+//!
+//! Every change is one batch, so what disagrees in a snapshot of the store is truly wrong. The
+//! objects are in no snapshot: what they say counts only if the inode has not changed meanwhile.
+//! All reading is done off the lock, which is taken only to confirm a clue and to repair it.
+
+mod census;
+mod objects;
+mod paths;
+mod repair;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use plait_host::Instant;
+use plait_net::Connection;
+use plait_proto::admin::{Finding, Fsck, FsckNews, Problem, Progress, Stage, Totals};
+use plait_proto::{FsError, FsResult, Ino, TargetId};
+use tokio::time::sleep;
+
+use self::census::{Census, Link, mismatch};
+use crate::admin::{Pager, off_lock};
+use crate::records::{Dirent, InlineData, Inode, Suspect};
+use crate::state::Mds;
+use crate::store::{Store, StoreError, StoreResult};
+
+const TICK: Duration = Duration::from_millis(100);
+const MAX_PATIENCE: Duration = Duration::from_secs(3600);
+/// Work done under the lock in one go, so that requests get their turn.
+const ROUND: usize = 256;
+/// Clues that are gathered before they are dealt with, which takes a scan of all names.
+const MAX_CLUES: usize = 1 << 16;
+/// With their longest paths, these fit one message.
+const FINDINGS_PER_CALL: usize = 24;
+
+/// What was wrong when it was looked at.
+#[derive(Clone)]
+struct Clue {
+    ino: Option<Ino>,
+    problem: Problem,
+    /// Names that must still be as they were. The first is the one that it is about.
+    links: Vec<Link>,
+}
+
+impl Clue {
+    fn new(ino: impl Into<Option<Ino>>, problem: Problem) -> Self {
+        Self { ino: ino.into(), problem, links: Vec::new() }
+    }
+
+    fn damaged(ino: Option<Ino>, key: &[u8]) -> Self {
+        Self::new(ino, Problem::DamagedRecord { key: key[..key.len().min(64)].to_vec().into() })
+    }
+}
+
+struct Check<'a> {
+    mds: &'a Mds,
+    caller: &'a Connection,
+    call: Fsck,
+    snapshot: Arc<Store>,
+    census: Arc<Census>,
+    clues: Vec<Clue>,
+    totals: Totals,
+    /// Targets that have failed to answer, and are not asked again.
+    unchecked: Mutex<BTreeSet<TargetId>>,
+}
+
+async fn tell(caller: &Connection, news: FsckNews) -> FsResult<()> {
+    caller.call(&news).await.map_err(|_| FsError::Interrupted)
+}
+
+async fn progress(caller: &Connection, stage: Stage, done: u64, total: u64) -> FsResult<()> {
+    tell(caller, FsckNews::Progress(Progress { stage, done, total })).await
+}
+
+/// Tells a record that cannot be decoded, which is `None`, from a store that cannot be read.
+fn legible<T>(read: StoreResult<T>) -> StoreResult<Option<T>> {
+    match read {
+        Err(StoreError::Damaged(_) | StoreError::TooNew(..)) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+impl Mds {
+    pub(crate) async fn fsck(&self, caller: &Connection, mut call: Fsck) -> FsResult<Totals> {
+        call.patience = call.patience.min(MAX_PATIENCE);
+        let _turn = loop {
+            match self.turns.check.try_lock() {
+                Ok(turn) if !self.lock().sessions.recovering() => break turn,
+                _ => {}
+            }
+            progress(caller, Stage::Waiting, 0, 0).await?;
+            sleep(TICK).await;
+        };
+        let down = self.await_calm(caller, call.patience).await?;
+        let (snapshot, files) = {
+            let state = self.lock();
+            (Arc::new(self.store.snapshot()), state.tables.files)
+        };
+        let mut check = Check {
+            mds: self,
+            caller,
+            call,
+            snapshot,
+            census: Arc::default(),
+            clues: Vec::new(),
+            totals: Totals::default(),
+            unchecked: Mutex::new(down),
+        };
+        check.names(files).await?;
+        check.small_files().await?;
+        check.suspects().await?;
+        check.files().await?;
+        check.objects().await?;
+        check.conclude().await?;
+        Ok(Totals { unchecked: Vec::from_iter(check.unchecked.into_inner()), ..check.totals })
+    }
+
+    /// Gives targets time to come back, and closed files time to settle, so that they can be
+    /// checked. Returns the targets that are still down.
+    async fn await_calm(
+        &self,
+        caller: &Connection,
+        patience: Duration,
+    ) -> FsResult<BTreeSet<TargetId>> {
+        let deadline = Instant::now() + patience;
+        let mut unsettled = Vec::from_iter(self.lock().tables.unsettled.keys().copied());
+        loop {
+            let (down, settling) = {
+                let mut state = self.lock();
+                let targets = state.targets.list(Instant::now()).into_iter();
+                let down = BTreeSet::from_iter(targets.filter(|t| t.wire.is_none()).map(|t| t.id));
+                let mut settling = false;
+                for _ in 0..if down.is_empty() { ROUND } else { 0 } {
+                    let Some(&ino) = unsettled.last() else { break };
+                    settling = state.tables.unsettled.contains_key(&ino)
+                        && (state.busy.contains(&ino) || state.at_rest(ino).is_some());
+                    if settling {
+                        break;
+                    }
+                    unsettled.pop();
+                }
+                (down, settling)
+            };
+            if (down.is_empty() && unsettled.is_empty()) || Instant::now() >= deadline {
+                return Ok(down);
+            }
+            progress(caller, Stage::Waiting, 0, 0).await?;
+            if settling || !down.is_empty() {
+                sleep(TICK).await;
+            }
+        }
+    }
+}
+
+impl Check<'_> {
+    async fn names(&mut self, recorded_files: u64) -> FsResult<()> {
+        let mut census = Census::default();
+        let mut inodes = Pager::<Inode>::new(&self.snapshot);
+        while inodes.has_more() {
+            let page = inodes.page(census, |census, raw| {
+                match raw.parse() {
+                    Ok((ino, inode)) => census.add_inode(ino, &inode.attr),
+                    Err(_) => census.add_damaged_inode(raw.key, raw.parse_key()),
+                }
+                Ok(true)
+            });
+            census = page.await?;
+            progress(self.caller, Stage::Inodes, inodes.seen, recorded_files).await?;
+        }
+        let mut names = Pager::<Dirent>::new(&self.snapshot);
+        while names.has_more() {
+            let page = names.page(census, |census, raw| {
+                match raw.parse() {
+                    Ok(((dir, cookie), Dirent { ino, .. })) => {
+                        census.add_name(Link { dir, cookie, ino })
+                    }
+                    Err(_) => census.add_damaged_name(raw.key, raw.parse_key().map(|(dir, _)| dir)),
+                }
+                Ok(true)
+            });
+            census = page.await?;
+            progress(self.caller, Stage::Names, names.seen, 0).await?;
+        }
+        (self.totals.inodes, self.totals.names) = (inodes.seen, names.seen);
+        let finish = move || {
+            census.finish();
+            let clues = Vec::from_iter(census.clues());
+            Ok((Arc::new(census), clues))
+        };
+        let clues;
+        (self.census, clues) = off_lock(finish).await?;
+        let count = mismatch(recorded_files, inodes.seen).map(Problem::FileCount);
+        self.note(Vec::from_iter(count.map(|problem| Clue::new(None, problem)))).await?;
+        self.note(clues).await
+    }
+
+    async fn small_files(&mut self) -> FsResult<()> {
+        let mut pager = Pager::<InlineData>::new(&self.snapshot);
+        while pager.has_more() {
+            let snapshot = self.snapshot.clone();
+            let page = pager.page(Vec::new(), move |clues, raw| {
+                let Ok((ino, InlineData(data))) = raw.parse() else {
+                    clues.push(Clue::damaged(raw.parse_key(), raw.key));
+                    return Ok(true);
+                };
+                if let Some(inode) = legible(snapshot.read::<Inode>(&ino))? {
+                    clues.extend(judge_inline(inode.as_ref(), &data).map(|p| Clue::new(ino, p)));
+                }
+                Ok(true)
+            });
+            self.note(page.await?).await?;
+            progress(self.caller, Stage::SmallFiles, pager.seen, 0).await?;
+        }
+        Ok(())
+    }
+
+    async fn suspects(&mut self) -> FsResult<()> {
+        let mut pager = Pager::<Suspect>::new(&self.snapshot);
+        while pager.has_more() {
+            let page = pager.page(Vec::new(), |clues, raw| {
+                clues.push(Clue::new(raw.parse()?.0, Problem::Suspect));
+                Ok(true)
+            });
+            self.note(page.await?).await?;
+        }
+        Ok(())
+    }
+
+    async fn note(&mut self, clues: Vec<Clue>) -> FsResult<()> {
+        for clue in clues {
+            self.clues.push(clue);
+            if self.clues.len() >= MAX_CLUES {
+                self.conclude().await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Names, confirms, repairs and reports the clues so far.
+    async fn conclude(&mut self) -> FsResult<()> {
+        let clues = std::mem::take(&mut self.clues);
+        let total = clues.len() as u64;
+        let links = self.find_links(&clues).await?;
+        let mut done = 0;
+        for round in clues.chunks(FINDINGS_PER_CALL) {
+            let mut remedies = Vec::new();
+            // Orphans wait for syncs, which they can share. The others depend on their order.
+            let is_orphan = |clue: &Clue| matches!(clue.problem, Problem::OrphanObject { .. });
+            for together in round.chunk_by(|a, b| is_orphan(a) && is_orphan(b)) {
+                let treatments = Vec::from_iter(together.iter().map(|clue| self.treat(clue)));
+                remedies.extend(join_all(treatments).await);
+            }
+            let mut findings = Vec::new();
+            for ((clue, paths), remedy) in
+                round.iter().zip(self.paths(round, &links).await?).zip(remedies)
+            {
+                let Some(remedy) = remedy else { continue };
+                let finding =
+                    Finding { ino: clue.ino, paths, problem: clue.problem.clone(), remedy };
+                self.totals.findings += 1;
+                if finding.remedy.is_repair() {
+                    self.totals.repaired += 1;
+                    // The caller may be gone, and no later check would say this again.
+                    let path = finding.paths.first().map_or(&[][..], |path| path).escape_ascii();
+                    tracing::warn!(ino = ?clue.ino, %path, "fsck repaired {:?}", clue.problem);
+                }
+                findings.push(finding);
+            }
+            if self.call.repair {
+                self.mds.sync().await?;
+            }
+            tell(self.caller, FsckNews::Findings(findings)).await?;
+            done += round.len() as u64;
+            progress(self.caller, Stage::Findings, done, total).await?;
+        }
+        Ok(())
+    }
+}
+
+/// What is wrong with the MDS having `data` for this inode.
+fn judge_inline(inode: Option<&Inode>, data: &[u8]) -> Option<Problem> {
+    let length = data.len() as u64;
+    let small = inode.filter(|inode| inode.attr.file().is_some_and(|file| file.objects.is_none()));
+    match small {
+        Some(Inode { attr, .. }) => mismatch(attr.size, attr.size.max(length)).map(Problem::Size),
+        None => (length > 0).then_some(Problem::StrayData { length }),
+    }
+}

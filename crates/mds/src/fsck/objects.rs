@@ -1,0 +1,231 @@
+//! Compares the inodes with what the targets have, in both directions.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use plait_host::Instant;
+use plait_net::CallError;
+use plait_proto::admin::{ListObjects, ListPlace, Mismatch, ProbeObjects, Probed, Problem, Stage};
+use plait_proto::oss::{MAX_ITEMS, Pass};
+use plait_proto::{Attr, Call, FsError, FsResult, Lease, ObjectId, TargetId};
+use tokio::task::yield_now;
+use tokio::time::{sleep, timeout};
+
+use super::census::mismatch;
+use super::{Check, Clue, ROUND, TICK, legible, progress};
+use crate::admin::{Pager, off_lock};
+use crate::records::{Garbage, Inode, Phase};
+use crate::state::State;
+use crate::store::{Store, StoreResult};
+
+/// A server that is up, and takes longer than this over a call, has a disk that hangs.
+const CALL_DEADLINE: Duration = Duration::from_secs(120);
+/// Objects that are asked after together.
+const PAGE_OBJECTS: usize = 16_384;
+
+/// Objects on a target that did not answer are left out.
+type Lengths = BTreeMap<(TargetId, ObjectId), Probed>;
+
+/// The files at rest among a page of inodes.
+#[derive(Default)]
+struct Page {
+    files: Vec<Attr>,
+    objects: Vec<(TargetId, ObjectId)>,
+    in_use: u64,
+}
+
+/// What the metadata says of an object that exists.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Claim {
+    /// It is a file's, or awaits reclaim, or a record that would say is damaged.
+    Known,
+    Unrecorded,
+    Orphan,
+}
+
+fn claim(store: &Store, target: TargetId, id: ObjectId) -> StoreResult<Claim> {
+    let Some(inode) = legible(store.read::<Inode>(&id.ino))? else { return Ok(Claim::Known) };
+    if let Some(file) = inode.as_ref().and_then(|inode| inode.attr.file())
+        && let Some(objects) = file.objects.as_ref().filter(|o| o.generation == id.generation)
+        && let Some(part) = file.layout.components().get(usize::from(id.stripe.component))
+        && part.targets.get(usize::from(id.stripe.index)) == Some(&target)
+    {
+        let reached = id.stripe.component < objects.components;
+        return Ok(if reached { Claim::Known } else { Claim::Unrecorded });
+    }
+    let garbage = legible(store.read::<Garbage>(&(id.ino, id.generation)))?;
+    Ok(if matches!(garbage, Some(None)) { Claim::Orphan } else { Claim::Known })
+}
+
+fn is_settled(inode: &Inode) -> bool {
+    inode.phase == Phase::Settled && !inode.must_cut
+}
+
+/// Where a settled file and its objects disagree.
+fn judge(attr: &Attr, lengths: &Lengths) -> Vec<Problem> {
+    let Some(objects) = attr.objects() else { return Vec::new() };
+    let (mut problems, mut size) = (Vec::new(), attr.size);
+    for stripe in attr.stripes() {
+        let wanted = objects.locate(attr.ino, stripe);
+        let (target, object, recorded) = (wanted.target, wanted.id, wanted.min_length);
+        match lengths.get(&(target, object)).copied() {
+            Some(Probed::Unreadable) => problems.push(Problem::UnreadableObject { target, object }),
+            Some(Probed::Missing) if recorded > 0 => {
+                problems.push(Problem::MissingObject { target, object, length: recorded });
+            }
+            Some(Probed::Length(found)) if found < recorded => {
+                let length = Mismatch { recorded, found };
+                problems.push(Problem::ShortObject { target, object, length });
+            }
+            Some(Probed::Length(found)) => size = size.max(stripe.file_size(found)),
+            _ => {}
+        }
+    }
+    problems.extend(mismatch(attr.size, size).map(Problem::Size));
+    problems
+}
+
+impl State {
+    /// Whether nothing can have touched the objects of a file since it was settled as `then`.
+    fn has_rested(&self, then: &Attr) -> bool {
+        let version = |attr: &Attr| attr.file().map(|file| file.data_version);
+        let same = |now: Inode| is_settled(&now) && version(&now.attr) == version(then);
+        !self.leases.kind(then.ino).is_some_and(Lease::writes)
+            && self.tables.read(&then.ino).is_ok_and(|now| now.is_some_and(same))
+    }
+}
+
+impl Check<'_> {
+    /// `None` if the target does not answer, which leaves the check incomplete.
+    pub(super) async fn ask<C: Call>(
+        &self,
+        target: TargetId,
+        call: impl Fn(Pass) -> C,
+    ) -> Option<C::Reply> {
+        let deadline = Instant::now() + self.call.patience;
+        while !self.unchecked.lock().contains(&target) && !self.caller.is_closed() {
+            let call = call(self.mds.lock().pass);
+            let error = match timeout(CALL_DEADLINE, self.mds.servers.try_call(target, &call)).await
+            {
+                Ok(Ok(reply)) => return Some(reply),
+                Ok(Err(error)) => error,
+                Err(_) => FsError::Disk.into(),
+            };
+            let passing = matches!(
+                error,
+                CallError::Link(_) | CallError::Remote(FsError::Busy | FsError::UnknownTarget(_))
+            );
+            if !passing || Instant::now() >= deadline {
+                tracing::warn!("fsck goes on without target {target}: {error}");
+                break;
+            }
+            sleep(TICK).await;
+        }
+        self.unchecked.lock().insert(target);
+        None
+    }
+
+    async fn probe(&self, objects: Vec<(TargetId, ObjectId)>) -> Lengths {
+        let mut by_target = BTreeMap::<_, Vec<_>>::new();
+        objects.into_iter().for_each(|(target, id)| by_target.entry(target).or_default().push(id));
+        let probes = Vec::from_iter(by_target.into_iter().map(|(target, ids)| async move {
+            let mut found = Vec::new();
+            for batch in ids.chunks(MAX_ITEMS) {
+                let call = |pass| ProbeObjects { pass, target, objects: batch.to_vec() };
+                let lengths = self.ask(target, call).await.unwrap_or_default();
+                found.extend(batch.iter().map(|id| (target, *id)).zip(lengths));
+            }
+            found
+        }));
+        join_all(probes).await.into_iter().flatten().collect()
+    }
+
+    /// Finds objects that are missing, or shorter or longer than their files say.
+    pub(super) async fn files(&mut self) -> FsResult<()> {
+        let mut pager = Pager::<Inode>::new(&self.snapshot);
+        while pager.has_more() {
+            let page = pager.page(Page::default(), |page, raw| {
+                let Ok((ino, inode)) = raw.parse() else { return Ok(true) };
+                match inode.attr.objects().filter(|_| inode.attr.nlink > 0) {
+                    Some(objects) if is_settled(&inode) => {
+                        let all = inode.attr.stripes().map(|stripe| objects.locate(ino, stripe));
+                        page.objects.extend(all.map(|object| (object.target, object.id)));
+                        page.files.push(inode.attr);
+                    }
+                    Some(_) => page.in_use += 1,
+                    None => {}
+                }
+                Ok(page.objects.len() < PAGE_OBJECTS)
+            });
+            let Page { files, objects, in_use } = page.await?;
+            self.totals.files_in_use += in_use;
+            let lengths = self.probe(objects).await;
+            for round in files.chunks(ROUND) {
+                let mut clues = Vec::new();
+                for attr in round {
+                    match judge(attr, &lengths) {
+                        problems if problems.is_empty() => {}
+                        problems if self.mds.lock().has_rested(attr) => {
+                            clues.extend(problems.into_iter().map(|p| Clue::new(attr.ino, p)));
+                        }
+                        _ => self.totals.files_in_use += 1,
+                    }
+                }
+                self.note(clues).await?;
+                yield_now().await;
+            }
+            progress(self.caller, Stage::Files, pager.seen, self.totals.inodes).await?;
+        }
+        Ok(())
+    }
+
+    /// Finds objects that no file knows of.
+    pub(super) async fn objects(&mut self) -> FsResult<()> {
+        let targets = self.mds.lock().targets.list(Instant::now());
+        for target in targets.into_iter().map(|info| info.id) {
+            let mut next = Some(ListPlace::default());
+            while let Some(from) = next {
+                let call = |pass| ListObjects { pass, target, from };
+                let Some(list) = self.ask(target, call).await else { break };
+                next = list.next.filter(|next| *next > from);
+                self.totals.objects += list.objects.len() as u64;
+                let stray = |(bucket, count)| {
+                    Clue::new(None, Problem::StrayFiles { target, bucket, count })
+                };
+                self.note(list.strays.into_iter().map(stray).collect()).await?;
+                let clues = self.unclaimed(target, list.objects).await?;
+                self.note(clues).await?;
+                progress(self.caller, Stage::Objects, self.totals.objects, 0).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// An object is claimed before it is made and until it is destroyed. So one that exists both
+    /// before and after a moment without a claim is truly lost.
+    async fn unclaimed(&self, target: TargetId, listed: Vec<ObjectId>) -> FsResult<Vec<Clue>> {
+        let now = {
+            let _state = self.mds.lock();
+            self.mds.store.snapshot()
+        };
+        let claims = move || {
+            let claims = listed.into_iter().map(|id| Ok((id, claim(&now, target, id)?)));
+            claims.filter(|found| !matches!(found, Ok((_, Claim::Known)))).collect()
+        };
+        let lost: Vec<(ObjectId, Claim)> = off_lock(claims).await?;
+        let lengths = self.probe(lost.iter().map(|(id, _)| (target, *id)).collect()).await;
+        let clue = |(object, claim): (ObjectId, Claim)| {
+            let problem = match (*lengths.get(&(target, object))?, claim) {
+                (Probed::Missing, _) => return None,
+                (Probed::Unreadable, _) => Problem::UnreadableObject { target, object },
+                (Probed::Length(length), Claim::Unrecorded) => {
+                    Problem::UnrecordedObject { target, object, length }
+                }
+                (Probed::Length(length), _) => Problem::OrphanObject { target, object, length },
+            };
+            Some(Clue::new(object.ino, problem))
+        };
+        Ok(lost.into_iter().filter_map(clue).collect())
+    }
+}

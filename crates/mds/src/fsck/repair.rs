@@ -1,0 +1,339 @@
+//! Confirms a clue against the state as it is now, and repairs it. No repair destroys data.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use plait_proto::admin::{Mismatch, MoveObject, Problem, Remedy};
+use plait_proto::change::Place;
+use plait_proto::{
+    Body, Component, DEFAULT_STRIPE_BYTES, DirBody, EOF, FileBody, FsError, FsResult, Generation,
+    Ino, Layout, LayoutPlan, Lease, Name, ObjectId, Objects, TargetId, Timestamp,
+};
+
+use super::{Check, Clue, judge_inline};
+use crate::namespace::{count_entry, new_inode};
+use crate::records::{Count, Dirent, InlineData, Inode, Phase, Suspicion};
+use crate::state::{Context, Step};
+use crate::tables::{FILES, Txn};
+
+const LOST_AND_FOUND: &str = "lost+found";
+/// Names tried for one thing, before its repair fails.
+const MAX_NAMESAKES: u32 = 100;
+
+/// A count that was wrong at the snapshot has moved with the truth since, so it is as far off.
+/// If it stuck at zero on the way this overshoots, which frees nothing, and the next check sees.
+fn corrected(now: u64, Mismatch { recorded, found }: Mismatch) -> u64 {
+    now.saturating_add(found).saturating_sub(recorded)
+}
+
+/// `base`, `base.1` and so on.
+fn namesakes(base: &str) -> impl Iterator<Item = FsResult<Name>> {
+    let names = (1..MAX_NAMESAKES).map(move |n| format!("{base}.{n}"));
+    std::iter::once(base.to_owned()).chain(names).map(|name| Name::new(name.into_bytes()))
+}
+
+/// What is found may be anyone's, so it goes to the user who can read the store in any case.
+fn keeper() -> (u32, u32) {
+    (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw())
+}
+
+fn directory(ino: Ino, parent: Ino, entries: u64, time: Timestamp) -> Inode {
+    let body = DirBody { parent, entries, default_layout: None, default_acl: None };
+    new_inode(ino, Body::Directory(body), 0o700, keeper(), time)
+}
+
+impl Check<'_> {
+    /// `None` if it is no longer so.
+    pub(super) async fn treat(&self, clue: &Clue) -> Option<Remedy> {
+        let repair = self.call.repair;
+        let treated = match clue.problem {
+            Problem::OrphanObject { target, object, .. } if repair => {
+                self.adopt(target, object).await.map(Some)
+            }
+            _ => self.mds.run_own(|cx| cx.treat(clue, repair)).await,
+        };
+        treated.unwrap_or_else(|error| {
+            Some(if repair { Remedy::Failed(error) } else { Remedy::Reported })
+        })
+    }
+
+    /// Makes a file of an orphan. The file comes first, as one that is being written: whenever
+    /// this is cut off, the object has either its old id or a file that will measure it.
+    async fn adopt(&self, target: TargetId, from: ObjectId) -> FsResult<Remedy> {
+        if self.unchecked.lock().contains(&target) {
+            return Err(FsError::UnknownTarget(target));
+        }
+        let (to, remedy) = self.mds.run_own(|cx| cx.make_room_for(target, from)).await?;
+        let moved = async {
+            self.mds.sync().await?;
+            let moved = self.ask(target, |pass| MoveObject { pass, target, from, to }).await;
+            moved.ok_or(FsError::UnknownTarget(target))
+        };
+        let moved = moved.await;
+        self.mds.lock().busy.remove(&to.ino);
+        self.mds.freed.notify_waiters();
+        moved.map(|()| remedy)
+    }
+}
+
+impl Context<'_> {
+    fn treat(&mut self, clue: &Clue, repair: bool) -> Step<Option<Remedy>> {
+        let inode = match clue.ino {
+            Some(ino) if !matches!(clue.problem, Problem::DamagedRecord { .. }) => {
+                self.tables.read::<Inode>(&ino)?
+            }
+            _ => None,
+        };
+        if !self.confirm(clue, inode.as_ref())? {
+            return Ok(None);
+        }
+        let written = |inode: &Inode| self.leases.kind(inode.attr.ino).is_some_and(Lease::writes);
+        Ok(Some(match clue.problem {
+            _ if !repair => Remedy::Reported,
+            Problem::MissingObject { .. }
+            | Problem::ShortObject { .. }
+            | Problem::UnreadableObject { .. }
+            | Problem::StrayFiles { .. }
+            | Problem::DamagedRecord { .. } => Remedy::Unmendable,
+            _ if inode.as_ref().is_some_and(written) => Remedy::InUse,
+            _ => self.repair(clue, inode)?,
+        }))
+    }
+
+    fn confirm(&self, clue: &Clue, inode: Option<&Inode>) -> FsResult<bool> {
+        for link in &clue.links {
+            let now = self.tables.read::<Dirent>(&(link.dir, link.cookie))?;
+            if now.is_none_or(|now| now.ino != link.ino) {
+                return Ok(false);
+            }
+        }
+        let inline = || FsResult::Ok(judge_inline(inode, &self.stored_data(clue)?));
+        Ok(match (&clue.problem, inode) {
+            (
+                Problem::OrphanObject { .. }
+                | Problem::UnreadableObject { .. }
+                | Problem::StrayFiles { .. }
+                | Problem::DamagedRecord { .. }
+                | Problem::FileCount(_)
+                | Problem::ExtraName,
+                _,
+            ) => true,
+            (Problem::DanglingName | Problem::MissingDirectory { .. }, _) => inode.is_none(),
+            (Problem::StrayData { .. }, _) => inline()?.as_ref() == Some(&clue.problem),
+            (_, None) => false,
+            (Problem::LinkCount(count), Some(Inode { attr, .. })) => {
+                let removed = attr.nlink == 0 && count.recorded > 0 && attr.dir().is_some();
+                !removed && corrected(attr.nlink.into(), *count) > 0
+            }
+            (_, Some(inode)) if inode.attr.nlink == 0 => false,
+            (Problem::EntryCount(_) | Problem::Parent(_) | Problem::Loop, _) => true,
+            (Problem::Nameless { links }, Some(Inode { attr, .. })) => {
+                attr.dir().is_some() || attr.nlink == *links
+            }
+            (Problem::Suspect, Some(inode)) => inode.suspicion != Suspicion::None,
+            (Problem::Size(size), Some(Inode { attr, .. })) => match attr.objects() {
+                Some(_) => attr.size < size.found,
+                None => matches!(inline()?, Some(Problem::Size(_))),
+            },
+            (
+                Problem::MissingObject { object, .. }
+                | Problem::ShortObject { object, .. }
+                | Problem::UnrecordedObject { object, .. },
+                Some(inode),
+            ) => {
+                inode.attr.objects().is_some_and(|objects| objects.generation == object.generation)
+            }
+        })
+    }
+
+    /// What the MDS has under the inode's number, whatever the inode says.
+    fn stored_data(&self, clue: &Clue) -> FsResult<Vec<u8>> {
+        let ino = clue.ino.ok_or(FsError::Invalid)?;
+        Ok(self.tables.read::<InlineData>(&ino)?.unwrap_or_default().0)
+    }
+
+    fn repair(&mut self, clue: &Clue, inode: Option<Inode>) -> Step<Remedy> {
+        let mut txn = Txn::default();
+        let mut remedy = Remedy::Repaired;
+        match (&clue.problem, clue.ino, inode) {
+            (Problem::FileCount(count), ..) => {
+                let files = corrected(self.tables.files, *count);
+                txn.put(&FILES, &Count(files));
+                self.tables.commit(std::mem::take(&mut txn))?;
+                self.tables.files = files;
+            }
+            (Problem::MissingDirectory { entries, links }, Some(ino), _) => {
+                let parent = clue.links.first().map_or(Ino::ROOT, |link| link.dir);
+                let mut dir = directory(ino, parent, *entries, self.time);
+                dir.attr.nlink = *links;
+                txn.add(dir);
+            }
+            (Problem::DanglingName | Problem::ExtraName, ..) => {
+                let dir = self.drop_name(&mut txn, clue, 0)?;
+                self.admit_change([dir])?;
+            }
+            (Problem::StrayData { length }, Some(ino), _) => {
+                let layout = self.targets.placement.place(&LayoutPlan::default())?;
+                let mut file = self.new_file(layout)?;
+                file.attr.size = *length;
+                txn.put(&file.attr.ino, &InlineData(self.stored_data(clue)?));
+                txn.delete::<InlineData>(&ino);
+                remedy = self.save(&mut txn, &format!("data-{ino}"), &mut file, &[])?;
+                txn.add(file);
+            }
+            (Problem::Nameless { .. } | Problem::Loop, Some(ino), Some(mut inode)) => {
+                let mut changed = vec![ino];
+                if clue.problem == Problem::Loop {
+                    changed.push(self.drop_name(&mut txn, clue, 1)?);
+                    // It may have been its own parent.
+                    inode = txn.updated(ino).unwrap_or(inode);
+                }
+                if inode.attr.dir().is_none() {
+                    inode.attr.nlink = 1;
+                }
+                remedy = self.save(&mut txn, &format!("inode-{ino}"), &mut inode, &changed)?;
+                txn.update(inode);
+            }
+            (Problem::Suspect, _, Some(inode)) => {
+                txn.update(Inode { suspicion: Suspicion::None, ..inode })
+            }
+            (_, Some(ino), Some(mut inode)) => {
+                self.admit_change([ino])?;
+                self.correct(clue, &mut inode)?;
+                txn.update(inode);
+            }
+            _ => return Err(FsError::Invalid.into()),
+        }
+        self.tables.commit(txn)?;
+        Ok(remedy)
+    }
+
+    /// The repairs that change one inode and nothing else.
+    fn correct(&mut self, clue: &Clue, inode: &mut Inode) -> Step<()> {
+        let attr = &mut inode.attr;
+        match (&clue.problem, &mut attr.body) {
+            (Problem::LinkCount(count), _) => {
+                attr.nlink = corrected(attr.nlink.into(), *count).try_into().unwrap_or(u32::MAX);
+            }
+            (Problem::EntryCount(count), Body::Directory(dir)) => {
+                dir.entries = corrected(dir.entries, *count)
+            }
+            (Problem::Parent(parent), Body::Directory(dir)) => dir.parent = Ino(parent.found),
+            (problem, Body::File(file)) => {
+                self.idle_file(attr.ino)?;
+                if let Some(objects) = file.objects.as_mut().map(Arc::make_mut) {
+                    if let Problem::UnrecordedObject { object, .. } = problem {
+                        objects.components = objects.components.max(object.stripe.component + 1);
+                    }
+                    // As after a writer's eviction, the size is now taken from the objects.
+                    inode.phase = Phase::Writing;
+                } else {
+                    attr.size = attr.size.max(self.stored_data(clue)?.len() as u64);
+                }
+                self.new_data_version(inode)?;
+            }
+            _ => return Err(FsError::Invalid.into()),
+        }
+        Ok(())
+    }
+
+    /// Removes the name that the clue is about, for which its directory had counted `links`.
+    fn drop_name(&mut self, txn: &mut Txn, clue: &Clue, links: u32) -> FsResult<Ino> {
+        let link = clue.links.first().ok_or(FsError::Invalid)?;
+        txn.delete::<Dirent>(&(link.dir, link.cookie));
+        if let Some(mut dir) = self.tables.read::<Inode>(&link.dir)?
+            && let Some(body) = dir.attr.dir_mut()
+        {
+            body.entries = body.entries.saturating_sub(1);
+            // At zero the directory would be deleted.
+            dir.attr.nlink = dir.attr.nlink.saturating_sub(links).max(dir.attr.nlink.min(2));
+            (dir.attr.mtime, dir.attr.ctime) = (self.time, self.time);
+            txn.update(dir);
+        }
+        Ok(link.dir)
+    }
+
+    fn new_file(&mut self, layout: Layout) -> FsResult<Inode> {
+        self.check_room()?;
+        let (data_version, written) = (self.tables.stamp()?, Timestamp::default());
+        let body = FileBody { layout: Arc::new(layout), objects: None, data_version, written };
+        Ok(new_inode(self.tables.new_ino()?, Body::File(body), 0o600, keeper(), self.time))
+    }
+
+    /// Makes a busy file of one object on `target`, and returns the id of that object.
+    fn make_room_for(&mut self, target: TargetId, orphan: ObjectId) -> Step<(ObjectId, Remedy)> {
+        let part = Component {
+            end: EOF,
+            stripe_bytes: DEFAULT_STRIPE_BYTES,
+            targets: vec![target],
+            pool: None,
+        };
+        let layout = Layout::try_from(vec![part])?;
+        let stripe = layout.stripe_at(0);
+        let mut file = Inode { phase: Phase::Writing, ..self.new_file(layout)? };
+        let generation = Generation(self.tables.stamp()?.0);
+        let objects = Objects { generation, components: 1, sizes: BTreeMap::new() };
+        let id = objects.locate(file.attr.ino, stripe).id;
+        file.attr.file_mut().ok_or(FsError::Invalid)?.objects = Some(objects.into());
+
+        let ObjectId { ino, generation, stripe } = orphan;
+        let name = format!("object-{ino}-{generation}-{}-{}", stripe.component, stripe.index);
+        let mut txn = Txn::default();
+        let remedy = self.save(&mut txn, &name, &mut file, &[])?;
+        txn.add(file);
+        self.tables.commit(txn)?;
+        self.busy.insert(id.ino);
+        Ok((id, remedy))
+    }
+
+    /// Gives `inode` a name in lost+found, once that and the inodes `changed` are free of leases.
+    fn save(
+        &mut self,
+        txn: &mut Txn,
+        base: &str,
+        inode: &mut Inode,
+        changed: &[Ino],
+    ) -> Step<Remedy> {
+        let (top_name, mut dir) = self.lost_and_found()?;
+        self.admit_change(changed.iter().copied().chain([dir.attr.ino]))?;
+        for name in namesakes(base) {
+            let place = Place { dir: dir.attr.ino, name: name? };
+            if self.tables.dirent(&place)?.is_none() {
+                self.set_name(txn, &place, Some(inode.attr.ino));
+                count_entry(&mut dir, inode, 1, self.time);
+                txn.update(dir);
+                if let Some(body) = inode.attr.dir_mut() {
+                    body.parent = place.dir;
+                }
+                let path = [b"/", top_name.as_bytes(), b"/", place.name.as_bytes()].concat();
+                return Ok(Remedy::Saved(path.into()));
+            }
+        }
+        Err(FsError::Exists.into())
+    }
+
+    /// Makes it if need be. One that another user could look into is passed over.
+    fn lost_and_found(&mut self) -> Step<(Name, Inode)> {
+        for name in namesakes(LOST_AND_FOUND) {
+            let place = Place { dir: Ino::ROOT, name: name? };
+            if self.tables.dirent(&place)?.is_none() {
+                self.admit_change([Ino::ROOT])?;
+                let mut root = self.tables.directory(Ino::ROOT)?;
+                let dir = directory(self.tables.new_ino()?, Ino::ROOT, 0, self.time);
+                let mut txn = Txn::default();
+                self.set_name(&mut txn, &place, Some(dir.attr.ino));
+                count_entry(&mut root, &dir, 1, self.time);
+                txn.add(dir);
+                txn.update(root);
+                self.tables.commit(txn)?;
+            }
+            let is_private = |Inode { attr, .. }: &Inode| {
+                attr.dir().is_some() && attr.uid == keeper().0 && attr.mode & 0o077 == 0
+            };
+            if let Some(dir) = self.tables.child(&place).ok().flatten().filter(is_private) {
+                return Ok((place.name, dir));
+            }
+        }
+        Err(FsError::Exists.into())
+    }
+}

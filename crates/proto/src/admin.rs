@@ -1,0 +1,259 @@
+//! Checking and backing up a filesystem. Every request here needs the admin key.
+//!
+//! [`Fsck`] and [`Backup`] are answered when they end. Meanwhile the MDS calls the caller back with
+//! what it has, one call at a time, and stops if such a call fails.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use crate::call::calls;
+use crate::oss::Pass;
+use crate::{FsError, Ino, ObjectId, TargetId};
+
+calls! {
+    // To the MDS.
+    500: Fsck => Totals;
+    501: Backup => ();
+    // From the MDS, to whoever asked for those.
+    520: FsckNews => ();
+    521: BackupPage => ();
+    // From the MDS to an object server.
+    540: ListObjects => ObjectList;
+    541: ProbeObjects => Vec<Probed>;
+    542: MoveObject => ();
+}
+
+/// Checks the filesystem while it is in use. Checks take turns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fsck {
+    pub repair: bool,
+    /// How long to wait for a target that is down, and for closed files to settle.
+    pub patience: Duration,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Totals {
+    pub inodes: u64,
+    pub names: u64,
+    pub objects: u64,
+    /// Files whose objects were not checked, because they were being written.
+    pub files_in_use: u64,
+    pub findings: u64,
+    pub repaired: u64,
+    /// Targets that did not answer.
+    pub unchecked: Vec<TargetId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Clean,
+    /// All that was found has been repaired.
+    Repaired,
+    Damaged,
+    /// A target did not answer, whatever was found elsewhere.
+    Incomplete,
+}
+
+impl Totals {
+    pub fn verdict(&self) -> Verdict {
+        match self.findings {
+            _ if !self.unchecked.is_empty() => Verdict::Incomplete,
+            0 => Verdict::Clean,
+            all if all == self.repaired => Verdict::Repaired,
+            _ => Verdict::Damaged,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FsckNews {
+    Progress(Progress),
+    /// Their repairs are on disk.
+    Findings(Vec<Finding>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    pub stage: Stage,
+    pub done: u64,
+    /// 0 if it is not known.
+    pub total: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stage {
+    /// For another check, for recovery, for targets, or for files to settle.
+    Waiting,
+    Inodes,
+    Names,
+    SmallFiles,
+    /// Asking the targets for each inode's objects.
+    Files,
+    /// Listing the objects that the targets have.
+    Objects,
+    /// Naming, confirming and repairing what has been found so far.
+    Findings,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Finding {
+    pub ino: Option<Ino>,
+    /// From the top of the filesystem, or from `#INODE` where no name leads further up.
+    pub paths: Vec<ByteBuf>,
+    pub problem: Problem,
+    pub remedy: Remedy,
+}
+
+/// What the metadata says, and what is there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mismatch {
+    pub recorded: u64,
+    pub found: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Problem {
+    /// No file refers to it, and it does not await reclaim.
+    OrphanObject {
+        target: TargetId,
+        object: ObjectId,
+        length: u64,
+    },
+    /// It belongs to a file, in a component that the file is not known to have reached.
+    UnrecordedObject {
+        target: TargetId,
+        object: ObjectId,
+        length: u64,
+    },
+    /// `length` is what was synced of it.
+    MissingObject {
+        target: TargetId,
+        object: ObjectId,
+        length: u64,
+    },
+    ShortObject {
+        target: TargetId,
+        object: ObjectId,
+        length: Mismatch,
+    },
+    UnreadableObject {
+        target: TargetId,
+        object: ObjectId,
+    },
+    /// Things among a target's objects that are none.
+    StrayFiles {
+        target: TargetId,
+        bucket: u8,
+        count: u64,
+    },
+    /// The data reaches past the size.
+    Size(Mismatch),
+    /// Data in the MDS that no small file has.
+    StrayData {
+        length: u64,
+    },
+    /// It may have lost writes that were not synced.
+    Suspect,
+    LinkCount(Mismatch),
+    EntryCount(Mismatch),
+    Parent(Mismatch),
+    FileCount(Mismatch),
+    /// A name whose inode is missing.
+    DanglingName,
+    /// A second name of a directory, or a name in something that is not a directory.
+    ExtraName,
+    /// An inode that counts links, and has no name.
+    Nameless {
+        links: u32,
+    },
+    /// A directory that lies within itself.
+    Loop,
+    /// There are names in a directory whose inode is missing.
+    MissingDirectory {
+        entries: u64,
+        links: u32,
+    },
+    DamagedRecord {
+        key: ByteBuf,
+    },
+}
+
+/// What became of a finding.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Remedy {
+    /// Repair was not asked for.
+    Reported,
+    Repaired,
+    /// Repaired, and what was lost is now at this path.
+    Saved(ByteBuf),
+    /// Left alone, because the file is being written.
+    InUse,
+    Unmendable,
+    Failed(FsError),
+}
+
+impl Remedy {
+    pub fn is_repair(&self) -> bool {
+        matches!(self, Self::Repaired | Self::Saved(_))
+    }
+}
+
+/// Sends a backup of the metadata, as of one moment.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Backup;
+
+/// The payload is the next bytes of the backup.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BackupPage;
+
+/// A place among a target's objects, which are listed by bucket and then by id.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ListPlace {
+    pub bucket: u8,
+    pub after: Option<ObjectId>,
+}
+
+/// The next objects on a target's disk. One that exists throughout a listing is listed once.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ListObjects {
+    pub pass: Pass,
+    pub target: TargetId,
+    pub from: ListPlace,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ObjectList {
+    pub objects: Vec<ObjectId>,
+    /// Buckets that hold other things too, and how many.
+    pub strays: Vec<(u8, u64)>,
+    /// `None` at the end.
+    pub next: Option<ListPlace>,
+}
+
+/// The lengths on disk of up to [`MAX_ITEMS`](crate::oss::MAX_ITEMS) objects, whatever the server
+/// has open.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProbeObjects {
+    pub pass: Pass,
+    pub target: TargetId,
+    pub objects: Vec<ObjectId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Probed {
+    Missing,
+    Unreadable,
+    Length(u64),
+}
+
+/// Gives an object another id, durably. It is safe to repeat, and replaces nothing.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MoveObject {
+    pub pass: Pass,
+    pub target: TargetId,
+    pub from: ObjectId,
+    pub to: ObjectId,
+}
