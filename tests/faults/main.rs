@@ -42,8 +42,11 @@ fn as_daemon(cluster: &Cluster, name: &str, plait: Cmd) -> Cmd {
 }
 
 fn python(script: &str) -> Cmd {
-    // Isolated and without site packages, it starts several times sooner in the guest.
-    Cmd::new("python3").arg("-IS").arg(repository().join("tests/faults").join(script))
+    // In the guest, a version manager's wrapper and site packages would cost many seconds.
+    let system = Some("/usr/bin/python3").filter(|path| Path::new(path).exists());
+    Cmd::new(system.unwrap_or("python3"))
+        .arg("-IS")
+        .arg(repository().join("tests/faults").join(script))
 }
 
 /// Makes every large file need every object server.

@@ -84,6 +84,8 @@ fn work_goes_on_through_random_kills() {
     cluster.down();
     cluster.up();
     work.check();
+    let report = cluster.plait(["fsck", "--json"]).json();
+    assert!(report["result"] == "clean" && report["files_in_use"] == 0, "{report}");
 }
 
 #[test]

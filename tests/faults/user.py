@@ -31,6 +31,12 @@ class User:
                 os.close(self.files.pop(name))
             case "unlink", ():
                 os.unlink(name)
+            case "mkdir", ():
+                os.mkdir(name)
+            case "rename", (new_name,):
+                os.rename(name, new_name)
+            case "list", ():
+                return " ".join(sorted(os.listdir(name)))
             case "lockf" | "flock", flags:
                 extra = sum(getattr(fcntl, flag) for flag in flags)
                 getattr(fcntl, verb)(self.files[name], fcntl.LOCK_EX | extra)

@@ -75,6 +75,7 @@ fn a_frozen_one_loses_its_locks_and_buffered_writes_and_nothing_else() {
     }
     let after = sessions(&site);
     assert!(after[0] != before[0] && after[1] == before[1], "{before:?}, then {after:?}");
+    site.fsck();
 }
 
 #[test]
@@ -148,6 +149,7 @@ fn a_dead_one_leaves_what_it_had_closed_and_no_lock() {
         assert_eq!(other.content(name), format!("c*{size}"));
     }
     assert_eq!(site.status()["client_count"], 1);
+    site.fsck();
 }
 
 #[test]

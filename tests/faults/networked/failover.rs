@@ -59,6 +59,7 @@ fn take_turns(pairs: &[[&str; 2]], ends: &[End]) {
     }
     load.finish().check();
     assert_eq!(sessions(&site), before);
+    site.fsck();
 }
 
 const MDS: [&str; 2] = ["mds", "mdsb"];
@@ -92,4 +93,6 @@ fn of_an_object_server_after_a_power_cut_fails_the_fsync_of_what_was_not_synced(
     assert_eq!(other.content("synced"), "s*500000");
     writer.does("open new; write new n 500000; fsync new; close new");
     assert_eq!(other.content("new"), "n*500000");
+    let report = site.plait_on(None, "fsck").output();
+    assert!(report.status.code() == Some(4) && report.stdout.contains("/unsynced"), "{report}");
 }

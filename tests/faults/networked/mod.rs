@@ -6,5 +6,6 @@ mod clients;
 mod failover;
 mod network;
 mod partitions;
+mod resends;
 mod site;
 mod standby;

@@ -79,12 +79,23 @@ impl Network {
         self.router.command("nft").arg(line).ok();
     }
 
+    fn between(&self, from: &str, to: &str) -> String {
+        format!("ip saddr {} ip daddr {}", self.address(from), self.address(to))
+    }
+
     /// Drops what `from` sends to `to`, and tells neither.
     pub(super) fn block(&self, from: &str, to: &str) {
-        self.rule(
-            &format!("ip saddr {} ip daddr {}", self.address(from), self.address(to)),
-            "drop",
-        );
+        self.rule(&self.between(from, to), "drop");
+    }
+
+    /// Drops the data that `from` sends to `to`, but not its bare acknowledgements.
+    pub(super) fn mute(&self, from: &str, to: &str) {
+        self.rule(&format!("{} ip length > 80", self.between(from, to)), "drop");
+    }
+
+    /// Answers with a reset whatever `from` sends to `to`.
+    pub(super) fn refuse(&self, from: &str, to: &str) {
+        self.rule(&format!("{} meta l4proto tcp", self.between(from, to)), "reject with tcp reset");
     }
 
     pub(super) fn isolate(&self, node: &str) {
@@ -111,10 +122,17 @@ impl Network {
         self.command(Some(node), "tc").args(line.split(' ')).args(["latency", "100ms"]).ok();
     }
 
+    fn sockets(&self, from: &str, to: &str) -> String {
+        self.command(Some(from), "ss").args(["-Htn", "dst", &self.address(to)]).ok()
+    }
+
+    pub(super) fn is_connected(&self, from: &str, to: &str) -> bool {
+        self.sockets(from, to).contains("ESTAB")
+    }
+
     /// The bytes that `from` has sent to `to`, and that `to` has yet to acknowledge.
     pub(super) fn in_flight(&self, from: &str, to: &str) -> usize {
-        let sockets = self.command(Some(from), "ss").args(["-Htn", "dst", &self.address(to)]).ok();
         let queued = |line: &str| line.split_whitespace().nth(2)?.parse::<usize>().ok();
-        sockets.lines().filter_map(queued).sum()
+        self.sockets(from, to).lines().filter_map(queued).sum()
     }
 }

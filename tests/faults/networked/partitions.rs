@@ -38,6 +38,7 @@ fn unnoticed(term: Duration, faults: impl FnOnce(&Site, &Load)) {
     faults(&site, &load);
     load.finish().check();
     assert_eq!(sessions(&site), before);
+    site.fsck();
 }
 
 fn unnoticed_partitions(a: &str, b: &str, term: Duration, outage: Duration) {
@@ -66,6 +67,7 @@ fn costly_partitions(server: &str) -> Option<usize> {
         evictions += usize::from(after[0] != before[0]);
     }
     Load::start(&site).finish().check();
+    site.fsck();
     Some(evictions)
 }
 

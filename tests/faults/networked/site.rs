@@ -58,7 +58,7 @@ impl Site {
         Some(site)
     }
 
-    fn plait_on(&self, node: Option<&str>, line: &str) -> Cmd {
+    pub(super) fn plait_on(&self, node: Option<&str>, line: &str) -> Cmd {
         let plait = self.network.command(node, self.binary()).args(line.split(' '));
         plait.env("PLAIT_CONFIG", self.config()).dir(self.dir())
     }
@@ -92,5 +92,10 @@ impl Site {
 
     pub(super) fn is_listening(&self, node: &str) -> bool {
         !self.network.command(Some(node), "ss").arg("-Hltn").ok().is_empty()
+    }
+
+    #[track_caller]
+    pub(super) fn fsck(&self) {
+        self.plait_on(None, "fsck").ok();
     }
 }
