@@ -187,3 +187,27 @@ fn work_that_was_pending_at_the_backup_destroys_nothing() {
     assert_holds(&repair.saved(&cluster, "orphan_object", unlinked_ino), &data);
     fsck(&cluster, &[], CLEAN);
 }
+
+#[test]
+fn an_object_server_refuses_a_restore_whose_ids_went_backwards() {
+    let cluster = cluster().oss(1).start();
+    let file = cluster.mount(0).join("file");
+    fs::write(&file, noise(1, MIB)).unwrap();
+    settle(&cluster);
+    let backup = cluster.scratch().join("backup");
+    cluster.plait(["backup"]).arg(&backup).ok();
+    // As after a restore with a clock that was decades ahead.
+    edit(&cluster, |items| items.head().next_stamp = u64::MAX / 8 * 7);
+    cluster.up();
+
+    cluster.kill("mnt0", Signal::TERM);
+    cluster.kill("mds", Signal::TERM);
+    replace_store(&cluster, &backup);
+    let starting = cluster.up_command().spawn();
+    eventually("the refusal", 30, || cluster.log("oss0").contains("restored with a wrong clock"));
+    assert_eq!(fsck(&cluster, &["--patience=0"], INCOMPLETE).0["unchecked_targets"][0], 0);
+    drop(starting);
+    cluster.kill("oss0", Signal::TERM);
+    cluster.up();
+    assert_holds(&file, &noise(1, MIB));
+}

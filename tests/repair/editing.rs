@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use plait_harness::Cluster;
-use plait_mds::backup::{Decoder, Encoder, Item};
+use plait_mds::backup::{Decoder, Encoder, Head, Item};
 use plait_proto::{Attr, Ino, Name};
 
 pub(crate) struct Items(pub(crate) Vec<Item>);
@@ -20,6 +20,11 @@ impl Items {
         let mut encoder = Encoder::default();
         self.0.iter().for_each(|item| encoder.push(item).unwrap());
         encoder.take()
+    }
+
+    pub(crate) fn head(&mut self) -> &mut Head {
+        let Item::Head(head) = &mut self.0[0] else { unreachable!() };
+        head
     }
 
     pub(crate) fn attr(&mut self, ino: u64) -> &mut Attr {

@@ -3,6 +3,7 @@
 mod backups;
 mod busy;
 mod editing;
+mod large;
 mod namespace;
 mod objects;
 mod refusals;

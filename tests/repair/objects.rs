@@ -166,3 +166,30 @@ fn what_is_found_stays_private() {
     cluster.up();
     assert_eq!(fsck(&cluster, &[], CLEAN).0["objects"], 61);
 }
+
+#[test]
+fn a_repair_that_is_cut_off_loses_nothing() {
+    let cluster = cluster().oss(1).start();
+    let inos = NOBODYS..NOBODYS + 600;
+    for ino in inos.clone() {
+        fs::write(bucket(&cluster, 0, ino).join(format!("{ino:x}-7-0-0")), ino.to_string())
+            .unwrap();
+    }
+    for victim in ["mds", "oss0"] {
+        let repair = cluster.plait(["fsck", "--repair"]).spawn();
+        eventually("the repair begins", 30, || !repair.stdout().is_empty() || repair.has_ended());
+        cluster.kill(victim, Signal::KILL);
+        cluster.up();
+        eprintln!("after a kill of {victim}: {}", repair.wait().status);
+    }
+    cluster.plait(["fsck", "--repair"]).output();
+    fsck(&cluster, &[], CLEAN);
+    let saved = list(&cluster.mount(0).join("lost+found")).into_iter();
+    let mut found = Vec::from_iter(saved.filter_map(|file| {
+        let text = fs::read_to_string(&file).unwrap();
+        assert_has(file.to_str().unwrap(), &format!("/object-{text}"));
+        text.parse::<u64>().ok()
+    }));
+    found.sort_unstable();
+    assert!(found.into_iter().eq(inos));
+}

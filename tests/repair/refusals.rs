@@ -1,6 +1,6 @@
 //! Wrong keys, wrong files and wrong directories.
 
-use plait_mds::backup::Item;
+use plait_mds::backup::Head;
 use plait_net::{CallError, Key, NetConfig, Network};
 use plait_proto::admin::{Backup, Fsck, ListObjects, MoveObject, ProbeObjects};
 use plait_proto::oss::Pass;
@@ -57,10 +57,9 @@ fn a_bad_backup_leaves_nothing_to_serve() {
     let mut flipped = bytes.clone();
     flipped[bytes.len() - 1000] ^= 1;
     let newer = b"PLAITBAK\x02\0\0\0";
-    let with_head = |change: fn(&mut plait_mds::backup::Head)| {
+    let with_head = |change: fn(&mut Head)| {
         let mut items = Items::read(&good);
-        let Item::Head(head) = &mut items.0[0] else { unreachable!() };
-        change(head);
+        change(items.head());
         items.encode()
     };
     let mut rootless = Items::read(&good);

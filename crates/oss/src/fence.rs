@@ -73,6 +73,10 @@ impl Fence {
         epoch.0 <= self.epoch.load(Ordering::Acquire)
     }
 
+    pub(crate) fn is_past(&self, epoch: Epoch) -> bool {
+        epoch.0 < self.epoch.load(Ordering::Acquire)
+    }
+
     /// Takes a roster from the MDS. An older one would let evicted sessions back in.
     pub(crate) fn install(&self, roster: Roster) {
         let current = self.epoch.load(Ordering::Acquire);

@@ -136,7 +136,7 @@ impl Link {
         members: &[Member],
         ids: &[TargetId],
     ) -> Result<Closing, Error> {
-        let mut logged = None;
+        let (mut logged, mut met_older) = (None, false);
         loop {
             let mds = match next.take() {
                 Some(mds) => mds,
@@ -145,12 +145,24 @@ impl Link {
                 }
             };
             let attempt = async {
-                self.fetch_roster(&mds.0).await?;
-                self.register(&mds.0, members).await
+                let roster = mds.0.call(&GetRoster).await?;
+                // Its evictions would fence nobody here.
+                if self.fence.is_past(roster.epoch) {
+                    return Ok(None);
+                }
+                self.fence.install(roster);
+                self.register(&mds.0, members).await.map(Some)
             };
             match attempt.await {
-                Ok(given) if given == ids => return Ok(mds),
-                Ok(_) => return Err(Error::WrongIndexes),
+                Ok(Some(given)) if given == ids => return Ok(mds),
+                Ok(Some(_)) => return Err(Error::WrongIndexes),
+                Ok(None) if std::mem::replace(&mut met_older, true) => {}
+                Ok(None) => tracing::error!(
+                    "not registering with the MDS at {}: it is behind one that this server has \
+                     met; if it was restored with a wrong clock, restore it again, or else \
+                     restart every object server and mount",
+                    mds.0.peer()
+                ),
                 Err(CallError::Remote(
                     refusal @ (FsError::TargetIndexTaken(_) | FsError::Replaced(_)),
                 )) => {
