@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
@@ -116,6 +116,8 @@ pub(crate) struct DataCache {
     pub unsent: AtomicU64,
     /// Rung when `unlanded` falls.
     pub landed: Notify,
+    /// The last writer to want room waited in vain, so the next need not wait.
+    pub jammed: AtomicBool,
     /// Files with something to flush, and since when.
     pub unflushed: Mutex<FxHashMap<Ino, (Arc<Node>, Instant)>>,
     /// Asks for all of those to be sent now.
@@ -134,6 +136,7 @@ impl DataCache {
             unlanded: AtomicU64::new(0),
             unsent: AtomicU64::new(0),
             landed: Notify::new(),
+            jammed: AtomicBool::new(false),
             unflushed: Mutex::default(),
             pressure: Notify::new(),
             streams: Arc::default(),

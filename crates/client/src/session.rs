@@ -200,6 +200,10 @@ impl Client {
         self.check_writable()?;
         self.counters.mds_requests.fetch_add(1, Relaxed);
         let Session { leased_slots, other_slots, .. } = &self.session;
+        if op.is_under_lease() && leased_slots.free() < usize::from(LEASED_SLOTS / 2) {
+            // Changes that wait for one object server must leave slots for all other files.
+            Box::pin(self.await_targets_of(&op)).await;
+        }
         let slot = if op.is_under_lease() { leased_slots } else { other_slots }.take().await;
         let answer = self.session.send(&Change { tag: slot.tag(), op }, payload, false).await?;
         self.note_change(&answer.reply).await.map(|()| answer)

@@ -6,14 +6,17 @@ use std::time::Duration;
 
 use parking_lot::RwLock;
 use plait_net::TargetMap;
+use plait_proto::change::Op;
 use plait_proto::cluster::{GetStatus, GetTargets, Status, Targets};
 use plait_proto::mds::Pulse;
-use plait_proto::{Attr, FsResult, INLINE_BYTES, Stamp, TargetId};
+use plait_proto::oss::{ObjectRef, Pass, Stat};
+use plait_proto::{Attr, FsResult, Generation, INLINE_BYTES, ObjectId, Stamp, TargetId};
 use rustc_hash::FxHashMap;
 use std::ops::Range;
 use tokio::sync::Notify;
 
 use crate::Client;
+use crate::objects::all;
 
 /// Keeps thousands of clients that wait for one server from swamping the MDS.
 const REFRESH_PAUSE: Duration = Duration::from_millis(500);
@@ -69,6 +72,25 @@ impl Client {
                 self.servers.abandon(info.id);
             }
         }
+    }
+
+    /// Returns once the targets that the MDS will need for `op` have answered, in any way.
+    pub(crate) async fn await_targets_of(&self, op: &Op) {
+        let (Op::Promote { ino, .. } | Op::Shrink { ino, size: 1.., .. }) = *op else { return };
+        let attr = self.table.peek(ino).and_then(|node| node.state.lock().attr.clone());
+        let stripes: Vec<_> = match (op, attr.as_ref().and_then(|attr| Some((attr, attr.file()?))))
+        {
+            (Op::Shrink { .. }, Some((attr, _))) => attr.stripes().collect(),
+            (_, Some((_, file))) if file.objects.is_none() => vec![file.layout.stripe_at(0)],
+            _ => return,
+        };
+        let pass = Pass { session: self.session.describe().0, epoch: self.session.epoch() };
+        let asks = stripes.into_iter().map(|stripe| async move {
+            let id = ObjectId { ino, generation: Generation::default(), stripe: stripe.id };
+            let object = ObjectRef { target: stripe.target, id, min_length: 0 };
+            self.call_object(&object, &Stat { pass, object, sync: false }).await
+        });
+        drop(all(asks).await);
     }
 
     pub async fn list_targets(&self) -> FsResult<Targets> {

@@ -124,12 +124,16 @@ impl Client {
                     .then_some(held + bytes)
             };
             if cache.unlanded.fetch_update(Relaxed, Relaxed, take).is_ok() {
+                cache.jammed.store(false, Relaxed);
                 return true;
             }
             if crammed || cache.unsent.load(Relaxed) > cache.dirty_limit / 4 {
                 cache.pressure.notify_one();
             }
-            if tokio::time::timeout_at(deadline, landed).await.is_err() {
+            if cache.jammed.load(Relaxed)
+                || tokio::time::timeout_at(deadline, landed).await.is_err()
+            {
+                cache.jammed.store(true, Relaxed);
                 return false;
             }
         }

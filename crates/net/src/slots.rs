@@ -38,6 +38,10 @@ impl Slots {
         Self(Arc::new(Shared { available, state }))
     }
 
+    pub fn free(&self) -> usize {
+        self.0.available.available_permits()
+    }
+
     /// Waits for a free slot, first come first served. Sequences start at 1.
     pub async fn take(&self) -> SlotGuard {
         acquire(&self.0.available, 1).await.expect("the semaphore is never closed").forget();
