@@ -9,6 +9,8 @@ mod control;
 mod daemon;
 mod format;
 mod fsck;
+#[doc(hidden)]
+pub mod fuzzing;
 mod keys;
 mod local;
 mod mount;

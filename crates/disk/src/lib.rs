@@ -38,6 +38,24 @@ impl Purpose {
         }
     }
 
+    /// A label is the magic, the version, the content, and a checksum of those.
+    pub fn decode_label<L: DeserializeOwned>(self, bytes: &[u8]) -> Result<L, Problem> {
+        let (body, sum) = bytes.split_last_chunk::<4>().ok_or(Problem::Damaged)?;
+        let (magic, rest) = body.split_first_chunk::<8>().ok_or(Problem::Damaged)?;
+        let (version, content) = rest.split_first_chunk::<4>().ok_or(Problem::Damaged)?;
+        if codec::checksum([body]) != u32::from_le_bytes(*sum) {
+            return Err(Problem::Damaged);
+        }
+        if magic != self.magic() {
+            return Err(Problem::OtherPurpose(self));
+        }
+        match u32::from_le_bytes(*version) {
+            FORMAT_VERSION => codec::decode(content).map_err(|_| Problem::Damaged),
+            0 => Err(Problem::Damaged),
+            newer => Err(Problem::TooNew(newer)),
+        }
+    }
+
     fn noun(self) -> &'static str {
         match self {
             Self::Metadata => "metadata store",
@@ -147,25 +165,11 @@ impl Home {
         }
     }
 
-    /// A label is the magic, the version, the content, and a checksum of those.
     fn read_label<L: DeserializeOwned>(&self) -> Result<L, Problem> {
         let mut bytes = Vec::new();
         let file = File::open(self.dir.join(LABEL))?;
         io::Read::read_to_end(&mut io::Read::take(file, MAX_LABEL_BYTES), &mut bytes)?;
-        let (body, sum) = bytes.split_last_chunk::<4>().ok_or(Problem::Damaged)?;
-        let (magic, rest) = body.split_first_chunk::<8>().ok_or(Problem::Damaged)?;
-        let (version, content) = rest.split_first_chunk::<4>().ok_or(Problem::Damaged)?;
-        if codec::checksum([body]) != u32::from_le_bytes(*sum) {
-            return Err(Problem::Damaged);
-        }
-        if magic != self.purpose.magic() {
-            return Err(Problem::OtherPurpose(self.purpose));
-        }
-        match u32::from_le_bytes(*version) {
-            FORMAT_VERSION => codec::decode(content).map_err(|_| Problem::Damaged),
-            0 => Err(Problem::Damaged),
-            newer => Err(Problem::TooNew(newer)),
-        }
+        self.purpose.decode_label(&bytes)
     }
 
     /// Replaces the label, atomically and durably.

@@ -8,6 +8,8 @@ pub mod backup;
 mod changes;
 mod data;
 mod fsck;
+#[doc(hidden)]
+pub mod fuzzing;
 mod leases;
 mod locks;
 mod losses;
@@ -153,7 +155,19 @@ fn open(config: &Config) -> Result<Storage, Error> {
     if let Some(wanted) = config.fs.filter(|wanted| *wanted != fs) {
         return Err(Error::OtherFilesystem { dir: config.dir.clone(), found: fs, wanted });
     }
-    Ok(Storage(fs, Store::open(&config.dir, config.tuning.cache_bytes / 2)?, Box::new(home)))
+    if home.mark().map_err(StoreError::from)? == Mark::Troubled {
+        store::rewrite_journals(&config.dir).map_err(StoreError::from)?;
+    }
+    let store = Store::open(&config.dir, config.tuning.cache_bytes / 2).map_err(Error::from);
+    Ok(Storage(fs, noting_trouble(&home, store)?, Box::new(home)))
+}
+
+/// The kernel reports a failed write once, perhaps to this start, and the next must know of it.
+fn noting_trouble<T>(disk: &dyn Disk, result: Result<T, Error>) -> Result<T, Error> {
+    if let Err(Error::Store(StoreError::Io(_)) | Error::Unusable(FsError::Disk)) = result {
+        drop(disk.set_mark(Mark::Troubled));
+    }
+    result
 }
 
 fn load(
@@ -167,9 +181,10 @@ fn load(
         .directory(plait_proto::Ino::ROOT)
         .map_err(|_| StoreError::Damaged("of the root".into()))?;
     let space = disk.space().map_err(StoreError::from)?;
-    let mut state = State::load(tables, tuning, space)?;
+    let mut state =
+        noting_trouble(&*disk, State::load(tables, tuning, space).map_err(Error::from))?;
     if disk.mark().map_err(StoreError::from)?.means_loss(disk.cache()) {
-        state.note_rollback()?;
+        noting_trouble(&*disk, state.note_rollback().map_err(Error::from))?;
     }
     disk.set_mark(Mark::Serving(disk.cache())).map_err(StoreError::from)?;
     Ok((disk, state))
@@ -227,6 +242,7 @@ impl Server {
         mds.addresses.get_or_init(|| listener.addresses().iter().map(|a| a.to_string()).collect());
         let mut upkeep = JoinSet::new();
         upkeep.spawn(plait_host::own(upkeep::keep_syncing(mds.clone())));
+        upkeep.spawn(plait_host::own(upkeep::keep_shrinking(mds.clone())));
         upkeep.spawn(plait_host::own(upkeep::keep_watch(mds.clone())));
         upkeep.spawn(plait_host::own(reclaim::keep_deleting(mds.clone())));
         upkeep.spawn(plait_host::own(reclaim::keep_settling(mds.clone())));
@@ -260,7 +276,8 @@ impl Server {
     pub async fn stop(mut self) -> Result<(), Error> {
         self.listener = None;
         self.upkeep.shutdown().await;
-        self.mds.sync().await?;
-        self.set_mark(Mark::Clean).await
+        let synced = self.mds.sync().await;
+        let marked = self.set_mark(if synced.is_ok() { Mark::Clean } else { Mark::Troubled }).await;
+        synced.map_err(Error::from).and(marked)
     }
 }

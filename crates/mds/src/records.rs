@@ -75,13 +75,16 @@ impl<A: Key, B: Key> Key for (A, B) {
 }
 
 macro_rules! records {
-    ($($record:ident: $table:ident, $letter:literal, $key:ty;)*) => {$(
-        impl Record for $record {
+    ($($record:ident: $table:ident, $letter:literal, $key:ty;)*) => {
+        $(impl Record for $record {
             const TABLE: Table = Table::$table;
             const LETTER: u8 = $letter;
             type Key = $key;
-        }
-    )*};
+        })*
+
+        /// For each kind of record, its letter and [`respell`].
+        pub(crate) const KINDS: &[(u8, Respell)] = &[$(($letter, respell::<$record>)),*];
+    };
 }
 
 records! {
@@ -204,6 +207,19 @@ pub(crate) fn decode<R: Record>(key: &[u8], value: &[u8]) -> StoreResult<R> {
     }
 }
 
+fn decode_pair<R: Record>(key: &[u8], value: &[u8]) -> StoreResult<(R::Key, R)> {
+    let parsed = key.get(1..).and_then(|mut numbers| R::Key::read(&mut numbers));
+    Ok((parsed.ok_or_else(|| damaged(key))?, decode(key, value)?))
+}
+
+type Respell = fn(&[u8], &[u8]) -> StoreResult<Batch>;
+
+/// Reads a record and puts it again.
+fn respell<R: Record>(key: &[u8], value: &[u8]) -> StoreResult<Batch> {
+    let ((key, record), mut batch) = (decode_pair::<R>(key, value)?, Batch::new());
+    put(&mut batch, &key, &record).map(|()| batch)
+}
+
 pub(crate) fn put<R: Record>(batch: &mut Batch, key: &R::Key, record: &R) -> StoreResult<()> {
     let key = key_of::<R>(key);
     let mut value = Vec::with_capacity(320);
@@ -231,8 +247,7 @@ impl Store {
     ) -> impl Iterator<Item = StoreResult<(R::Key, R)>> + use<R, P, F> {
         self.scan(R::TABLE, &key_of::<R>(prefix), &key_of::<R>(from)).map(|item| {
             let (key, value) = item?;
-            let parsed = R::Key::read(&mut &key[1..]).ok_or_else(|| damaged(&key))?;
-            Ok((parsed, decode(&key, &value)?))
+            decode_pair(&key, &value)
         })
     }
 

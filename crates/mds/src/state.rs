@@ -32,8 +32,8 @@ use crate::store::Store;
 use crate::tables::{Alarm, ROLLED_BACK, Tables};
 use crate::targets::Targets;
 
-/// Below this much room, or a twentieth of its disk, the MDS takes nothing new. Deleting writes
-/// to the store too, and must still work.
+/// Below this much room, or a quarter of its disk, the MDS takes nothing new. Deleting writes
+/// to the store too, and the engine needs room to flush and compact.
 const RESERVE_BYTES: u64 = 512 << 20;
 
 pub(crate) struct Mds {
@@ -134,7 +134,7 @@ impl State {
     }
 
     pub(crate) fn check_room(&self) -> FsResult<()> {
-        let reserve = RESERVE_BYTES.min(self.space.total_bytes / 20);
+        let reserve = RESERVE_BYTES.min(self.space.total_bytes / 4);
         if self.space.available_bytes < reserve { Err(FsError::NoSpace) } else { Ok(()) }
     }
 }

@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::Mutex;
 
 use self::lsm::{DATABASE, Lsm};
+pub(crate) use self::lsm::{decode_count, rewrite_journals};
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
@@ -86,6 +87,11 @@ pub trait Engine: Send + Sync + 'static {
 
     /// All tables as they are now, for reading.
     fn snapshot(&self) -> Box<dyn Engine>;
+
+    /// Gives the disk back what deleted records take, as far as there is room to do so.
+    fn shrink(&self) -> StoreResult<()> {
+        Ok(())
+    }
 }
 
 pub(crate) struct Store {
@@ -137,6 +143,10 @@ impl Store {
             self.written.fetch_add(1, Ordering::SeqCst);
         }
         Ok(())
+    }
+
+    pub(crate) fn shrink(&self) -> StoreResult<()> {
+        self.engine.shrink()
     }
 
     /// Stands for all that has been written so far.

@@ -1,4 +1,4 @@
-//! What the MDS does unasked: sync, evict, and keep placement current.
+//! What the MDS does unasked: sync, evict, free room, and keep placement current.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,6 +19,7 @@ const STALL: Duration = Duration::from_millis(500);
 const RECALL_PATIENCE: Duration = Duration::from_secs(8);
 /// Younger recalls are not worth a look at their files.
 const RECALL_GRACE: Duration = Duration::from_secs(1);
+const SHRINK_EVERY: Duration = Duration::from_secs(1);
 
 pub(crate) async fn keep_syncing(mds: Arc<Mds>) {
     loop {
@@ -28,6 +29,22 @@ pub(crate) async fn keep_syncing(mds: Arc<Mds>) {
         }
         mds.lock().durable = latest;
         sleep(SYNC_EVERY).await;
+    }
+}
+
+/// While the disk is full, turns what users delete into room, in a tenth of the time at most.
+pub(crate) async fn keep_shrinking(mds: Arc<Mds>) {
+    let mut shrunk_at = None;
+    loop {
+        let (began, position) = (Instant::now(), mds.store.position());
+        let full = mds.lock().check_room().is_err();
+        if full && shrunk_at.replace(position) != Some(position) {
+            let store = mds.store.clone();
+            if let Ok(Err(error)) = plait_host::offload(move || store.shrink()).await {
+                tracing::warn!("cannot free the room of deleted files: {error}");
+            }
+        }
+        sleep(SHRINK_EVERY.max(began.elapsed() * 9)).await;
     }
 }
 

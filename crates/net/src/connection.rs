@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::SocketAddr;
 use std::pin::pin;
+use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, OnceLock};
 
 use bytes::{BufMut, Bytes};
@@ -76,6 +77,7 @@ pub(crate) struct Shared {
     pub(crate) link: Box<dyn Link>,
     pub(crate) outbox: Outbox,
     pub(crate) unanswered: Unanswered,
+    pub(crate) damaged_payloads: AtomicU32,
     pub(crate) signs: Signs,
     calls: Mutex<Calls>,
     free_calls: Semaphore,
@@ -129,6 +131,7 @@ impl Connection {
             link,
             outbox: Outbox::default(),
             unanswered: Unanswered::default(),
+            damaged_payloads: AtomicU32::new(0),
             signs: Signs::default(),
             calls: Mutex::default(),
             free_calls: Semaphore::new(MAX_CALLS),

@@ -79,7 +79,7 @@ impl Key {
         Ok(key)
     }
 
-    fn parse(text: &str, path: &Path) -> Result<Self, KeyError> {
+    pub(crate) fn parse(text: &str, path: &Path) -> Result<Self, KeyError> {
         let malformed = || KeyError::Malformed { path: path.to_owned() };
         let words: Vec<_> = text.trim_start_matches('\u{feff}').split_whitespace().collect();
         let [FILE_TAG, version, rest @ ..] = &words[..] else { return Err(malformed()) };
@@ -93,17 +93,20 @@ impl Key {
         Ok(Self { role, secret })
     }
 
+    pub(crate) fn line(&self) -> String {
+        let role = match self.role {
+            Role::Admin => "admin",
+            Role::Client => "client",
+        };
+        format!("{FILE_TAG} {FILE_VERSION} {role} {}\n", blake3::Hash::from(self.secret).to_hex())
+    }
+
     /// Writes a new file with mode 0600, durably.
     pub fn save(&self, path: &Path) -> Result<(), KeyError> {
         let failed = |cause: io::Error| match cause.kind() {
             io::ErrorKind::AlreadyExists => KeyError::Exists { path: path.to_owned() },
             _ => KeyError::Write { path: path.to_owned(), cause },
         };
-        let role = match self.role {
-            Role::Admin => "admin",
-            Role::Client => "client",
-        };
-        let digits = blake3::Hash::from(self.secret).to_hex();
         let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty());
         let mut file = OpenOptions::new()
             .write(true)
@@ -111,7 +114,7 @@ impl Key {
             .mode(0o600)
             .open(path)
             .map_err(failed)?;
-        file.write_all(format!("{FILE_TAG} {FILE_VERSION} {role} {digits}\n").as_bytes())
+        file.write_all(self.line().as_bytes())
             .and_then(|()| file.sync_all())
             .and_then(|()| File::open(directory.unwrap_or(Path::new(".")))?.sync_all())
             .map_err(|cause| {

@@ -5,6 +5,8 @@
 //! to Plait and has no stable API.
 
 pub mod frame;
+#[doc(hidden)]
+pub mod fuzzing;
 pub mod limits;
 pub mod link;
 

@@ -26,6 +26,10 @@ pub const PAUSE_UNSENT_BYTES: usize = 8 << 20;
 /// With this much, from requests that it had read before, it closes the connection.
 pub const MAX_UNSENT_BYTES: usize = 256 << 20;
 
+/// Damaged payloads that cost a connection. Each is resent, but so many are not chance, and a new
+/// connection may take another rail.
+pub const MAX_DAMAGED_PAYLOADS: u32 = 8;
+
 /// How often a connection is checked. An idle one sends a ping at every second check.
 pub const KEEPALIVE_TICK: Duration = Duration::from_millis(2500);
 /// Checks in a row without a sign of the peer that close a connection: 15 s, three lost pings.

@@ -40,6 +40,8 @@ impl Part {
     fn weight(&self) -> usize {
         match self {
             Self::Buffer(buffer) if buffer.pool().is_some() => 0,
+            // Most replies are far smaller than what holds them.
+            Self::Head(bytes) => bytes.capacity() + size_of::<Self>(),
             _ => self.bytes().len(),
         }
     }
@@ -82,8 +84,9 @@ impl Outbox {
         if queue.closed {
             return Ok(());
         }
-        let mut weight = head.len();
-        queue.parts.push_back(Part::Head(head));
+        let head = Part::Head(head);
+        let mut weight = head.weight();
+        queue.parts.push_back(head);
         for part in payload.into_iter().filter(|part| !part.bytes().is_empty()) {
             weight += part.weight();
             queue.parts.push_back(part);

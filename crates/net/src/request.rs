@@ -11,10 +11,12 @@ use serde::Serialize;
 use crate::buffer::Pool;
 use crate::connection::End;
 use crate::frame::{self, Charge, Header, Kind, Remote};
-use crate::limits::{MAX_BULK_BYTES, MAX_CALL_BYTES, MAX_CALLS, SMALL_PAYLOAD_BYTES};
+use crate::limits::{
+    MAX_BULK_BYTES, MAX_CALL_BYTES, MAX_CALLS, MAX_DAMAGED_PAYLOADS, SMALL_PAYLOAD_BYTES,
+};
 use crate::link::Mover;
 use crate::outbox::Part;
-use crate::{Buffer, Connection};
+use crate::{Buffer, Connection, NetError};
 
 pub trait Service: Send + Sync + 'static {
     /// Called in arrival order on the connection's task, so it must not block: reply on the spot,
@@ -113,7 +115,11 @@ impl Request {
             (None, None) => unreachable!("`admit` checked that the link can fetch"),
         };
         if codec::checksum([&payload]) != self.header.payload_checksum {
-            tracing::warn!("a payload from {} does not match its checksum", self.connection.peer());
+            let (shared, peer) = (&self.connection.shared, self.connection.peer());
+            tracing::warn!("a payload from {peer} does not match its checksum");
+            if shared.damaged_payloads.fetch_add(1, Relaxed) + 1 >= MAX_DAMAGED_PAYLOADS {
+                shared.end(NetError::Protocol { peer, cause: "too many payloads are damaged" });
+            }
             return Err(FsError::BadChecksum);
         }
         self.payload = Some(payload.clone());

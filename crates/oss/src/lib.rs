@@ -12,6 +12,8 @@ mod calls;
 mod disk;
 mod error;
 mod fence;
+#[doc(hidden)]
+pub mod fuzzing;
 mod health;
 mod inventory;
 mod label;

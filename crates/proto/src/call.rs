@@ -1,5 +1,7 @@
 //! What ties a request to its opcode and its reply.
 
+use std::fmt::Debug;
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -32,7 +34,24 @@ pub enum Bulk {
     Reply(u32),
 }
 
-/// Declares calls as `opcode: Request => Reply;`, and lists their opcodes in `OPS`.
+/// What a test needs of a request or a reply.
+pub trait Message: Serialize + DeserializeOwned + PartialEq + Debug {}
+impl<T: Serialize + DeserializeOwned + PartialEq + Debug> Message for T {}
+
+pub trait CallVisitor {
+    fn visit<C: Call<Reply: Message> + Message>(&mut self);
+}
+
+/// For the tests that must leave out no call.
+pub fn each_call(visitor: &mut impl CallVisitor) {
+    crate::mds::visit(visitor);
+    crate::callback::visit(visitor);
+    crate::cluster::visit(visitor);
+    crate::oss::visit(visitor);
+    crate::admin::visit(visitor);
+}
+
+/// Declares calls as `opcode: Request => Reply;`. Add the module to [`each_call`].
 macro_rules! calls {
     ($($op:literal: $call:ident => $reply:ty $(, bulk: $bulk:expr)?;)*) => {
         $(impl $crate::Call for $call {
@@ -45,8 +64,9 @@ macro_rules! calls {
             })?
         })*
 
-        /// The opcodes that this module declares.
-        pub const OPS: &[u16] = &[$($op),*];
+        pub(crate) fn visit(visitor: &mut impl $crate::CallVisitor) {
+            $(visitor.visit::<$call>();)*
+        }
     };
 }
 pub(crate) use calls;

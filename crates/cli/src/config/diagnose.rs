@@ -16,7 +16,7 @@ const KEYS: &[(&str, &[&str])] = &[
 const PASTED: [char; 6] = ['\u{a0}', '\u{200b}', '‘', '’', '“', '”'];
 
 /// Accepts UTF-8 and, with a byte-order mark, UTF-16; and any kind of line end.
-pub(super) fn decode(bytes: &[u8]) -> Result<String, String> {
+pub(crate) fn decode(bytes: &[u8]) -> Result<String, String> {
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         let units: Vec<_> = rest.as_chunks().0.iter().copied().map(unit).collect();
         String::from_utf16(&units).map_err(|_| "the text is damaged; save it as UTF-8".to_owned())

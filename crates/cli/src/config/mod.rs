@@ -15,6 +15,7 @@ use plait_net::{DEFAULT_MDS_PORT, DEFAULT_OSS_PORT, NetConfig, Transport};
 use plait_proto::FsId;
 use serde::Deserialize;
 
+pub(crate) use self::diagnose::decode;
 use self::values::{list, one};
 use crate::mount::options::Options;
 use crate::output::shown;
@@ -228,7 +229,7 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
             shown(path)
         )
     })?;
-    diagnose::decode(&bytes).map_err(|problem| anyhow::anyhow!("{}, {problem}", shown(path)))
+    decode(&bytes).map_err(|problem| anyhow::anyhow!("{}, {problem}", shown(path)))
 }
 
 #[cfg(test)]

@@ -63,6 +63,11 @@ pub(crate) fn remove(path: &Path) -> io::Result<()> {
     }
 }
 
+pub(crate) fn parse(text: &[u8]) -> Option<Pid> {
+    let number = str::from_utf8(text).ok()?.trim().parse().ok();
+    number.filter(|pid| *pid > 0).and_then(Pid::from_raw)
+}
+
 /// The daemon behind a pid file.
 pub(crate) struct Process {
     pid: Pid,
@@ -85,8 +90,7 @@ impl Process {
         let lock = fcntl_getlk(&file, &Flock::from(FlockType::WriteLock))?;
         let mut text = Vec::new();
         (&file).take(32).read_to_end(&mut text)?;
-        let named = String::from_utf8_lossy(&text).trim().parse::<i32>().ok();
-        let named = named.filter(|pid| *pid > 0).and_then(Pid::from_raw);
+        let named = parse(&text);
         match lock {
             Some(Flock { typ: FlockType::WriteLock, pid, .. }) => {
                 let pid = pid.context("its daemon runs in another container; run this there")?;

@@ -1,7 +1,7 @@
 //! A whole cluster in one directory of this machine: its parts, and starting and stopping them.
 
 pub(crate) mod down;
-mod record;
+pub(crate) mod record;
 pub(crate) mod up;
 
 use std::ffi::OsString;

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use plait_proto::FsId;
 use toml_edit::{DocumentMut, Value};
 
@@ -52,17 +52,23 @@ dir = "mds"
 /// Sets keys, each given with its section.
 pub(super) fn set(path: &Path, changes: &[(&str, &str, Value)]) -> Result<()> {
     let before = config::read_text(path)?;
-    let mut document: DocumentMut = before.parse()?;
+    let after = edited(&before, changes).with_context(|| shown(path))?;
+    if after == before { Ok(()) } else { replace(path, &after) }
+}
+
+pub(crate) fn edited(text: &str, changes: &[(&str, &str, Value)]) -> Result<String> {
+    let mut document: DocumentMut = text.parse()?;
     for (section, key, value) in changes {
-        let slot = &mut document.entry(section).or_insert_with(toml_edit::table)[key];
+        let table = document.entry(section).or_insert_with(toml_edit::table);
+        ensure!(table.is_table_like(), "write `{section}` as a section, [{section}]");
+        let slot = &mut table[key];
         let mut value = value.clone();
         if let Some(old) = slot.as_value() {
             *value.decor_mut() = old.decor().clone();
         }
         *slot = value.into();
     }
-    let after = document.to_string();
-    if after == before { Ok(()) } else { replace(path, &after) }
+    Ok(document.to_string())
 }
 
 fn replace(path: &Path, text: &str) -> Result<()> {

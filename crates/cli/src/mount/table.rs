@@ -31,7 +31,11 @@ pub(crate) struct Table(Vec<Entry>);
 impl Table {
     pub(crate) fn read() -> Result<Self> {
         let text = std::fs::read("/proc/self/mountinfo").context("cannot list mounts in /proc")?;
-        Ok(Self(text.split(|byte| *byte == b'\n').filter_map(parse).collect()))
+        Ok(Self::parse(&text))
+    }
+
+    pub(crate) fn parse(mountinfo: &[u8]) -> Self {
+        Self(mountinfo.split(|byte| *byte == b'\n').filter_map(parse).collect())
     }
 
     /// The Plait mounts that no other mount covers.

@@ -39,6 +39,7 @@ struct Report {
     targets: Vec<Target>,
     clients: Vec<Client>,
     client_count: u64,
+    suspects: u64,
 }
 
 #[derive(Serialize)]
@@ -129,6 +130,7 @@ impl From<Status> for Report {
             targets,
             clients: clients.collect(),
             client_count: status.client_count,
+            suspects: status.suspects,
         }
     }
 }
@@ -167,6 +169,12 @@ impl Report {
         };
         let tables = [("<<<<<<", servers), ("<<<>>>", targets), ("<<<<><", clients)];
         let tables = tables.map(|(align, rows)| table(align, &rows)).join("\n");
-        format!("filesystem {}\n\n{tables}{more}", self.filesystem)
+        let suspects = match self.suspects {
+            0 => String::new(),
+            count => format!(
+                "suspect files: {count}; a server may have lost changes to them; see `plait fsck`\n"
+            ),
+        };
+        format!("filesystem {}\n{suspects}\n{tables}{more}", self.filesystem)
     }
 }

@@ -23,7 +23,7 @@ struct Draft<'a> {
 }
 
 /// `flags` has the letters `E`, `c`, `S`, `i` and `o`, each with its value.
-pub(super) fn plan(flags: &[(char, &str)]) -> Result<LayoutPlan> {
+pub(crate) fn plan(flags: &[(char, &str)]) -> Result<LayoutPlan> {
     ensure!(!flags.is_empty(), "say which layout, with -c, -S, -i, -o or -E; see --help");
     if flags.iter().all(|flag| matches!(flag, ('c' | 'S', "0") | ('i', "-1"))) {
         return Ok(LayoutPlan::default());

@@ -1,6 +1,6 @@
 //! `plait setstripe` and `plait getstripe`, with the flags that Lustre's users know.
 
-mod flags;
+pub(crate) mod flags;
 pub(crate) mod get;
 pub(crate) mod set;
 

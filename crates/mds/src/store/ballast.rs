@@ -33,7 +33,7 @@ impl Ballast {
     }
 
     /// The bytes available, and how large the ballast should be.
-    fn measure(&self) -> io::Result<(u64, u64)> {
+    pub(super) fn measure(&self) -> io::Result<(u64, u64)> {
         let stat = rustix::fs::fstatvfs(&self.file)?;
         let bytes = |blocks: u64| blocks.saturating_mul(stat.f_frsize);
         // A filesystem without a size shows none available.

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use fjall::{Database, Keyspace, KeyspaceCreateOptions, PersistMode, Readable};
 use parking_lot::Mutex;
@@ -23,6 +24,13 @@ const TABLES: [&str; Table::COUNT] = ["inodes", "names", "blobs", "queues", "ser
 const JOURNAL_BYTES: u64 = 64 << 20;
 /// A journal is sealed only by a flush, so it can pass its size by this much for each table.
 const MEMTABLE_BYTES: u64 = 8 << 20;
+
+/// Shrinking a table is worth it only for this much, and is tried only with this much to spare.
+const SHRINK_BYTES: u64 = 1 << 20;
+/// What a record takes in a table beyond its key and value, generously.
+const RECORD_OVERHEAD_BYTES: u64 = 32;
+/// A flush that has failed never ends.
+const FLUSH_PATIENCE: Duration = Duration::from_secs(10);
 
 pub(super) struct Lsm {
     db: Database,
@@ -79,6 +87,48 @@ impl Lsm {
     }
 }
 
+/// After a failed sync the kernel calls the pages clean. The engine would read them, and append
+/// to a journal that on disk has a hole, where the start after a power loss then stops.
+pub(crate) fn rewrite_journals(dir: &Path) -> io::Result<()> {
+    let mut part = vec![0; 64 << 10];
+    for entry in std::fs::read_dir(dir.join(DATABASE)).into_iter().flatten() {
+        let path = entry?.path();
+        if path.extension().is_some_and(|extension| extension == "jnl") {
+            let (journal, mut offset) = (File::options().read(true).write(true).open(path)?, 0);
+            while let length @ 1.. = journal.read_at(&mut part, offset)? {
+                // The unused end of a journal must stay a hole, in case the disk is full.
+                if let Some(last) = part[..length].iter().rposition(|byte| *byte != 0) {
+                    journal.write_all_at(&part[..=last], offset)?;
+                }
+                offset += length as u64;
+            }
+            journal.sync_data()?;
+        }
+    }
+    Ok(())
+}
+
+/// Whether the records that are not deleted take no more than `bytes`.
+fn fits(table: &Keyspace, mut bytes: u64) -> StoreResult<bool> {
+    for item in pairs(table.iter()) {
+        let (key, value) = item?;
+        match bytes.checked_sub((key.len() + value.len()) as u64 + RECORD_OVERHEAD_BYTES) {
+            Some(left) => bytes = left,
+            None => return Ok(false),
+        }
+    }
+    Ok(true)
+}
+
+fn flush(table: &Keyspace) -> StoreResult<()> {
+    table.rotate_memtable()?;
+    let deadline = Instant::now() + FLUSH_PATIENCE;
+    while table.sealed_memtable_count() > 0 && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    Ok(())
+}
+
 fn pairs(items: fjall::Iter) -> Scan {
     Box::new(items.map(|item| {
         let (key, value) = item.into_inner()?;
@@ -119,6 +169,24 @@ impl Engine for Lsm {
     fn snapshot(&self) -> Box<dyn Engine> {
         Box::new(Snapshot { view: self.db.snapshot(), tables: self.tables.clone() })
     }
+
+    /// The engine drops deleted records only as new ones push them down, and a full disk gets no
+    /// new ones. It can only rewrite a table whole, so what is left of one must fit beside it.
+    fn shrink(&self) -> StoreResult<()> {
+        for table in &self.tables {
+            let room = self.ballast.lock().measure()?.0 / 2;
+            let most = room.min(table.disk_space()).checked_sub(SHRINK_BYTES);
+            if most.map_or(Ok(false), |most| fits(table, most))? {
+                flush(table)?;
+                table.major_compact()?;
+                // The old files go at the next flush of anything.
+                let server = &self.tables[Table::Server as usize];
+                server.insert(SYNC_COUNT_KEY, encode_count(self.synced.lock().count))?;
+                flush(server)?;
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Engine for Snapshot {
@@ -149,7 +217,7 @@ fn encode_count(count: u64) -> Vec<u8> {
     [&body[..], &checksum([&body]).to_le_bytes()].concat()
 }
 
-fn decode_count(bytes: &[u8]) -> Option<u64> {
+pub(crate) fn decode_count(bytes: &[u8]) -> Option<u64> {
     let count = u64::from_le_bytes(*bytes.get(1..)?.first_chunk()?);
     (encode_count(count) == bytes).then_some(count)
 }

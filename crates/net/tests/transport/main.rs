@@ -7,9 +7,11 @@ mod bad_peers;
 mod calls;
 mod fixture;
 mod frames;
+mod golden;
 mod handshake;
 mod keys;
 mod object_servers;
 mod raw;
 #[cfg(feature = "rdma")]
 mod rdma;
+mod spelling;

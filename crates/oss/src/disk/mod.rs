@@ -13,7 +13,7 @@ pub(crate) use plait_host::offload;
 use plait_proto::{ObjectId, Timestamp};
 pub(crate) use pool::Pool;
 pub use store::object_path;
-pub(crate) use store::{Store, open_file_limit, same_directory};
+pub(crate) use store::{Store, open_file_limit, parse_object_name, same_directory};
 
 use crate::{Error, Label};
 

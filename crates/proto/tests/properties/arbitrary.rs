@@ -11,12 +11,31 @@ use serde::de::{
 };
 
 pub(crate) fn arbitrary<T: DeserializeOwned>(random: &mut fastrand::Rng) -> T {
-    let mut source = Source { random, planned: Vec::new(), components_left: 0 };
-    T::deserialize(&mut source).unwrap_or_else(|error| panic!("{}: {error}", type_name::<T>()))
+    Style { full: false, inos: &[] }.make(random).0
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Style<'a> {
+    /// Shows every field: no `None`, one item in each list, and plain text.
+    pub(crate) full: bool,
+    /// The inodes to name, if not any.
+    pub(crate) inos: &'a [u64],
+}
+
+impl Style<'_> {
+    /// A value, and the variants in it as `Enum::Variant`.
+    pub(crate) fn make<T: DeserializeOwned>(self, random: &mut fastrand::Rng) -> (T, Vec<String>) {
+        let (planned, variants) = Default::default();
+        let mut source = Source { random, style: self, variants, planned, components_left: 0 };
+        let value = T::deserialize(&mut source);
+        (value.unwrap_or_else(|error| panic!("{}: {error}", type_name::<T>())), source.variants)
+    }
 }
 
 struct Source<'a> {
     random: &'a mut fastrand::Rng,
+    style: Style<'a>,
+    variants: Vec<String>,
     /// The next numbers and lengths, last first, where a layout's rules leave little choice.
     planned: Vec<u64>,
     components_left: u64,
@@ -33,10 +52,16 @@ impl Source<'_> {
 
     /// Good as a name too.
     fn text(&mut self) -> String {
-        (0..self.random.usize(1..12)).map(|_| self.random.char('0'..='\u{2fff}')).collect()
+        let letters = if self.style.full { 'a'..='z' } else { '0'..='\u{2fff}' };
+        (0..self.random.usize(1..12)).map(|_| self.random.char(letters.clone())).collect()
+    }
+
+    fn length(&mut self) -> u64 {
+        if self.style.full { 1 } else { self.random.u64(..4) }
     }
 }
 
+/// With how many are left, or for an enum, its variant.
 struct Items<'a, 'b>(&'a mut Source<'b>, u64);
 
 macro_rules! numbers {
@@ -82,7 +107,11 @@ impl<'de> Deserializer<'de> for &mut Source<'_> {
     }
 
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        if self.random.bool() { visitor.visit_some(self) } else { visitor.visit_none() }
+        if self.style.full || self.random.bool() {
+            visitor.visit_some(self)
+        } else {
+            visitor.visit_none()
+        }
     }
 
     fn deserialize_unit<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
@@ -99,14 +128,17 @@ impl<'de> Deserializer<'de> for &mut Source<'_> {
 
     fn deserialize_newtype_struct<V: Visitor<'de>>(
         self,
-        _: &str,
+        name: &str,
         visitor: V,
     ) -> Result<V::Value, Error> {
+        if name == "Ino" {
+            self.planned.extend(self.random.choice(self.style.inos));
+        }
         visitor.visit_newtype_struct(self)
     }
 
     fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        let mut length = self.planned.pop().unwrap_or_else(|| self.random.u64(..4));
+        let mut length = self.planned.pop().unwrap_or_else(|| self.length());
         if type_name::<V::Value>() == type_name::<Vec<plait_proto::Component>>() {
             length += 1;
             self.components_left = length;
@@ -115,7 +147,7 @@ impl<'de> Deserializer<'de> for &mut Source<'_> {
     }
 
     fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        let length = self.random.u64(..4);
+        let length = self.length();
         visitor.visit_map(Items(self, length))
     }
 
@@ -158,11 +190,13 @@ impl<'de> Deserializer<'de> for &mut Source<'_> {
 
     fn deserialize_enum<V: Visitor<'de>>(
         self,
-        _: &str,
+        name: &str,
         variants: &[&str],
         visitor: V,
     ) -> Result<V::Value, Error> {
-        visitor.visit_enum(Items(self, variants.len() as u64))
+        let index = self.random.usize(..variants.len());
+        self.variants.push(format!("{name}::{}", variants[index]));
+        visitor.visit_enum(Items(self, index as u64))
     }
 }
 
@@ -199,7 +233,7 @@ impl<'de> EnumAccess<'de> for Items<'_, '_> {
     type Variant = Self;
 
     fn variant_seed<V: DeserializeSeed<'de>>(self, seed: V) -> Result<(V::Value, Self), Error> {
-        let variant = U32Deserializer::new(self.0.random.u32(..self.1 as u32));
+        let variant = U32Deserializer::new(self.1 as u32);
         Ok((seed.deserialize(variant)?, self))
     }
 }

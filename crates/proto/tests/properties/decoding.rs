@@ -2,27 +2,21 @@
 
 use std::any::type_name;
 use std::collections::BTreeSet;
-use std::fmt::Debug;
 
 use fastrand::Rng;
 use plait_proto::codec::{self, CodecError, MAX_MESSAGE_BYTES};
 use plait_proto::{
-    Call, Cookie, FsError, FsId, FsResult, MAX_NAME_BYTES, Name, callback, cluster, control, mds,
-    oss,
+    Call, CallVisitor, Cookie, FsError, FsId, FsResult, MAX_NAME_BYTES, Message, Name, cluster,
+    control, each_call,
 };
 use proptest::collection::vec;
 use proptest::prelude::*;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 use serde_bytes::ByteBuf;
 
 use crate::arbitrary::arbitrary;
 
 /// Lists that claim to be long reserve a message's worth at most, and few can be nested.
 const MAX_ALLOCATED_BYTES: u64 = 4 * MAX_MESSAGE_BYTES as u64;
-
-trait Message: Serialize + DeserializeOwned + PartialEq + Debug {}
-impl<T: Serialize + DeserializeOwned + PartialEq + Debug> Message for T {}
 
 fn damaged(mut bytes: Vec<u8>, random: &mut Rng) -> Vec<u8> {
     let at = random.usize(..=bytes.len());
@@ -60,25 +54,14 @@ fn check<T: Message>(random: &mut Rng) {
     }
 }
 
-fn check_call<C: Call<Reply: Message> + Message>(random: &mut Rng) -> u16 {
-    check::<C>(random);
-    check::<FsResult<C::Reply>>(random);
-    C::OP
-}
+/// Checks each call and its reply, and that no two share an opcode.
+struct Checker<'a>(&'a mut Rng, BTreeSet<u16>);
 
-/// Checks each call and its reply, and returns their opcodes.
-fn check_calls(random: &mut Rng) -> Vec<u16> {
-    macro_rules! calls {
-        ($($module:ident: $($call:ident)*;)*) => {
-            vec![$($(check_call::<$module::$call>(random),)*)*]
-        };
-    }
-    calls! {
-        mds: Attach Reclaim Heartbeat Detach Reconcile LossTold Lookup GetAttr List GetXattr ListXattrs ReadInline
-            Change Sync Acquire Return SetLock TestLock CancelLock FlockClosing;
-        callback: Recall Glimpse Accessed Lost;
-        cluster: Register Report GetRoster GetTargets GetStatus;
-        oss: Read Write Alter Stat Seek Destroy;
+impl CallVisitor for Checker<'_> {
+    fn visit<C: Call<Reply: Message> + Message>(&mut self) {
+        assert!(self.1.insert(C::OP), "the opcode of {} is taken", C::NAME);
+        check::<C>(self.0);
+        check::<FsResult<C::Reply>>(self.0);
     }
 }
 
@@ -88,7 +71,7 @@ proptest! {
     #[test]
     fn messages_round_trip_and_damage_costs_no_panic_and_little_memory(seed: u64) {
         let random = &mut Rng::with_seed(seed);
-        check_calls(random);
+        each_call(&mut Checker(random, BTreeSet::new()));
         check::<control::Request>(random);
         check::<FsResult<control::Response>>(random);
     }
@@ -134,14 +117,6 @@ proptest! {
     ) {
         prop_assert_eq!(codec::checksum(&parts), codec::checksum([parts.concat()]));
     }
-}
-
-#[test]
-fn opcodes_are_unique_and_all_checked_here() {
-    let declared = [mds::OPS, callback::OPS, cluster::OPS, oss::OPS].concat();
-    let unique: BTreeSet<_> = declared.iter().copied().collect();
-    assert_eq!(unique.len(), declared.len());
-    assert_eq!(BTreeSet::from_iter(check_calls(&mut Rng::with_seed(0))), unique);
 }
 
 #[test]

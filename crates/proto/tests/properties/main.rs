@@ -3,6 +3,7 @@
 mod acls;
 mod arbitrary;
 mod decoding;
+mod golden;
 mod locks;
 mod stripes;
 mod times;

@@ -1,0 +1,3 @@
+#![no_main]
+
+plait_fuzz::target!(MESSAGES);
