@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use plait_disk::{FORMAT_VERSION, Home, Problem, Purpose};
+use plait_disk::{Disk, FORMAT_VERSION, Home, Problem, Purpose};
 use plait_proto::codec;
 use tempfile::TempDir;
 
