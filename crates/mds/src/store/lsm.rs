@@ -25,7 +25,7 @@ const JOURNAL_BYTES: u64 = 64 << 20;
 /// A journal is sealed only by a flush, so it can pass its size by this much for each table.
 const MEMTABLE_BYTES: u64 = 8 << 20;
 
-/// Shrinking a table is worth it only for this much, and is tried only with this much to spare.
+/// A smaller table is not worth shrinking, and one is shrunk only with this much room to spare.
 const SHRINK_BYTES: u64 = 1 << 20;
 /// What a record takes in a table beyond its key and value, generously.
 const RECORD_OVERHEAD_BYTES: u64 = 32;
@@ -175,8 +175,7 @@ impl Engine for Lsm {
     fn shrink(&self) -> StoreResult<()> {
         for table in &self.tables {
             let room = self.ballast.lock().measure()?.0 / 2;
-            let most = room.min(table.disk_space()).checked_sub(SHRINK_BYTES);
-            if most.map_or(Ok(false), |most| fits(table, most))? {
+            if room.min(table.disk_space()) > SHRINK_BYTES && fits(table, room - SHRINK_BYTES)? {
                 flush(table)?;
                 table.major_compact()?;
                 // The old files go at the next flush of anything.
