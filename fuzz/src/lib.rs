@@ -7,6 +7,9 @@ pub mod driver;
 
 #[path = "../../crates/proto/tests/properties/arbitrary.rs"]
 mod arbitrary;
+#[path = "../../crates/net/src/rdma/credits.rs"]
+#[allow(dead_code, reason = "only what a peer can drive is fuzzed")]
+mod credits;
 mod link;
 mod messages;
 mod stored;

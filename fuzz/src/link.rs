@@ -1,4 +1,4 @@
-//! The bytes on a connection: the handshake, and frames.
+//! The bytes on a connection: the handshake, frames, and the notes beside RDMA SENDs.
 
 use plait_net::frame::{HEADER_BYTES, Header, Kind, Remote};
 use plait_net::{Role, fuzzing};
@@ -6,6 +6,7 @@ use plait_proto::codec::{MAX_MESSAGE_BYTES, checksum};
 use plait_proto::{Bulk, MAX_PAYLOAD_BYTES};
 
 use crate::Parser;
+use crate::credits::{Credits, MAX_WINDOW, MIN_WINDOW, Note};
 
 /// Bounds the work that one input makes.
 const MAX_STREAM_BYTES: usize = 3 << 20;
@@ -46,6 +47,7 @@ pub(crate) const PARSERS: &[Parser] = &[
         },
         seeds: hellos,
     },
+    Parser { name: "credit-notes", check: credit_notes, seeds: || vec![[1, 0, 1, 15].repeat(20)] },
 ];
 
 fn hellos() -> Vec<Vec<u8>> {
@@ -102,4 +104,25 @@ fn sealed(headers: &[u8]) -> Vec<u8> {
         }
     }
     stream
+}
+
+/// No run of notes makes a count wrap, or takes more buffers than a connection may have. The byte
+/// that a note does not use says what else happens.
+fn credit_notes(notes: &[u8]) {
+    let mut credits = Credits::new();
+    for note in notes.as_chunks::<4>().0 {
+        let [has_data, widens, reads, sends, quiet] =
+            [1, 2, 4, 8, 16].map(|bit| note[3] & bit != 0);
+        let Some(wanted) = credits.receive(Note::from_bytes(*note), has_data) else { return };
+        credits.widen(if widens { wanted } else { 0 });
+        if reads {
+            credits.read_all_but(0);
+        }
+        if sends && credits.may_send_data() {
+            credits.spend_on_data(quiet);
+        } else if credits.must_send_note() {
+            credits.spend();
+        }
+        assert!((MIN_WINDOW..=MAX_WINDOW).contains(&credits.window()));
+    }
 }
