@@ -126,6 +126,8 @@ impl Client {
             loop {
                 let answer = self.ask(&SetLock { lock, wait }).await?;
                 self.session.saw_epoch(answer.reply);
+                // The grant may have lain here, unread, until after an eviction.
+                self.session.trusted().await?;
                 if self.locks.apply(&lock, file.id, |_| answer.origin.era == self.session.era()) {
                     return Ok::<_, FsError>(());
                 }

@@ -65,6 +65,9 @@ impl Client {
             let changed = node.changed.notified();
             let (next, range) = {
                 let mut state = node.state.lock();
+                if state.void && state.lost_writes {
+                    return Err(FsError::LeaseLost);
+                }
                 let size = state.size();
                 let range = within(&wanted, size);
                 let inline = state.attr.as_ref().and_then(|attr| attr.objects()).is_none();

@@ -37,6 +37,7 @@ impl Client {
         }
         let node = &hold.node;
         let _io = node.io.write().await;
+        file.check()?;
         if size >= node.state.lock().size() {
             return self.extend(&hold, size).await;
         }
@@ -50,8 +51,11 @@ impl Client {
             data.extents.remove(size..u64::MAX);
             data.reach = data.reach.min(size);
             // The MDS may have the new size and still owe the cut. It makes that good before it
-            // grants another lease.
-            state.lost_writes |= result.is_err();
+            // grants another lease; what calls that have this one wrote meanwhile would be cut too.
+            if let Err(error) = &result {
+                (state.void, state.lost_writes) = (true, true);
+                state.fail(error.clone());
+            }
         }
         result.map(drop).inspect_err(|_| self.surrender(node))
     }
@@ -92,6 +96,7 @@ impl Client {
         let node = &hold.node;
         let _io = node.io.write().await;
         self.flush_all(node).await;
+        file.check()?;
         let reached = self.shared_state(&hold).0.is_some_and(|file| file.reaches(range.end));
         if how.reserve && range.end > INLINE_BYTES && !reached {
             let _turn = node.committing.lock().await;

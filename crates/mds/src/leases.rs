@@ -147,11 +147,6 @@ impl Leases {
         self.slots.get(&ino)?.holder(session)?.lease
     }
 
-    /// Whether the session has a lease on it, or has it open.
-    pub(crate) fn holds(&self, session: SessionId, ino: Ino) -> bool {
-        self.slots.get(&ino).is_some_and(|slot| slot.find(session).is_ok())
-    }
-
     /// The sessions that have a lease on it, or have it open.
     pub(crate) fn holders(&self, ino: Ino) -> impl Iterator<Item = SessionId> {
         self.slots.get(&ino).into_iter().flat_map(|slot| &slot.holders).map(|own| own.session)

@@ -171,9 +171,11 @@ fn noting_trouble<T>(disk: &dyn Disk, result: Result<T, Error>) -> Result<T, Err
 }
 
 fn load(
-    Storage(fs, store, disk): Storage,
+    Storage(fs, mut store, disk): Storage,
     tuning: &Tuning,
-) -> Result<(Box<dyn Disk>, State), Error> {
+) -> Result<(Arc<dyn Disk>, State), Error> {
+    let disk: Arc<dyn Disk> = disk.into();
+    store.disk = Some(disk.clone());
     backup::raise_ids_at_first_start(&store)?;
     let mut tables =
         Tables::open(fs, store, (tuning.cache_bytes / 2 / CACHED_INODE_BYTES) as usize)?;

@@ -104,7 +104,11 @@ impl Mds {
 
     /// Only an unsettled file can have had writes that were not synced. The caller syncs.
     pub(crate) async fn suspect_files_on(&self, targets: &[TargetId]) -> FsResult<()> {
-        let unsettled: Vec<_> = self.lock().tables.unsettled.keys().copied().collect();
+        let unsettled: Vec<_> = {
+            let mut state = self.lock();
+            state.target_losses += 1;
+            state.tables.unsettled.keys().copied().collect()
+        };
         let mut count = 0;
         for round in unsettled.chunks(ROUND) {
             tokio::task::yield_now().await;

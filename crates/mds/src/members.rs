@@ -125,23 +125,28 @@ impl Mds {
     }
 
     pub(crate) fn evict(&self, state: &mut State, due: &[SessionId]) -> FsResult<()> {
-        for id in due {
+        let mut ended = Vec::new();
+        let result = due.iter().try_for_each(|id| {
             let seat = &state.sessions.get(*id)?.seat;
             tracing::warn!(session = %id, host = ?seat.host, mount = ?seat.mount_point, "evicted");
-            if let Some(connection) = state.end_session(*id)? {
-                connection.close();
-            }
-        }
-        if !due.is_empty() {
+            ended.push((*id, state.end_session(*id)?));
+            Ok(())
+        });
+        if !ended.is_empty() {
             // Before anyone gets their leases: a power loss must not bring them back to claim them.
             self.alarm.check(self.store.sync())?;
+            for (id, connection) in ended {
+                state.free_holdings(id);
+                connection.iter().for_each(Connection::close);
+            }
             self.freed.notify_waiters();
         }
-        Ok(())
+        result
     }
 
     pub(crate) fn detach(&self, state: &mut State, session: SessionId) -> FsResult<()> {
         state.end_session(session)?;
+        state.free_holdings(session);
         self.freed.notify_waiters();
         tracing::info!(%session, "detached");
         Ok(())

@@ -47,7 +47,13 @@ pub(crate) fn new_inode(
         lost: Stamp::default(),
         body,
     };
-    Inode { attr, phase: Phase::Settled, must_cut: false, suspicion: Suspicion::None }
+    Inode {
+        attr,
+        phase: Phase::Settled,
+        must_cut: false,
+        suspicion: Suspicion::None,
+        awaits_name: false,
+    }
 }
 
 fn is_dir(inode: &Inode) -> bool {
@@ -185,7 +191,7 @@ impl Context<'_> {
         (child.attr.acl, child.attr.project) = (acl, dir.attr.project);
 
         let Some(place) = place else {
-            child.attr.nlink = 0;
+            (child.attr.nlink, child.awaits_name) = (0, true);
             txn.add(child);
             return Ok(vec![ino]);
         };
@@ -206,8 +212,7 @@ impl Context<'_> {
         if child.attr.nlink >= MAX_LINKS {
             return Err(FsError::TooManyLinks.into());
         }
-        // Only a file made by O_TMPFILE can gain its first name, and its maker has it open.
-        if child.attr.nlink == 0 && !self.leases.holds(self.session, ino) {
+        if !std::mem::take(&mut child.awaits_name) && child.attr.nlink == 0 {
             return Err(FsError::NotFound.into());
         }
         self.admit_names(&[ino], &[place.dir])?;

@@ -172,6 +172,30 @@ impl Mds {
         state.tables.commit(txn)
     }
 
+    /// No inode refers to the object yet, so nothing else would notice if its target lost the write
+    /// before the sync. A target reports a loss before it answers a sync.
+    async fn write_durably(&self, object: ObjectRef, data: Bytes) -> FsResult<ObjectStat> {
+        loop {
+            let slot = self.servers.slot(object.target).await;
+            let (pass, losses) = {
+                let state = self.lock();
+                (state.pass, state.target_losses)
+            };
+            let extents = vec![Extent { offset: 0, length: data.len() as u32 }];
+            let write = Write { pass, tag: slot.tag(), object, extents, time: None, hidden: false };
+            self.servers.call(object.target, &write, std::slice::from_ref(&data)).await?;
+            drop(slot);
+            let stat = self.stat(object, true).await?;
+            match self.lock().target_losses == losses {
+                true if stat.length < data.len() as u64 => {
+                    return Err(FsError::ObjectLost(object.target));
+                }
+                true => return Ok(stat),
+                false => {}
+            }
+        }
+    }
+
     /// Copies a small file's data to new objects. The transaction drops it from the MDS.
     async fn move_out(&self, ino: Ino) -> FsResult<(Objects, Txn)> {
         let (data, layout, generation) = {
@@ -192,18 +216,9 @@ impl Mds {
         let mut txn = Txn::default();
         if !data.is_empty() {
             let stripe = layout.stripe_at(0);
-            let object = objects.locate(ino, stripe);
-            let slot = self.servers.slot(object.target).await;
-            let extents = vec![Extent { offset: 0, length: data.len() as u32 }];
-            let (pass, tag) = (self.lock().pass, slot.tag());
-            let write = Write { pass, tag, object, extents, time: None, hidden: false };
             let length = data.len() as u64;
-            self.servers.call(object.target, &write, &[Bytes::from(data)]).await?;
             // The data may have been synced here, so it must be there before it is gone here.
-            let stat = self.stat(object, true).await?;
-            if stat.length < length {
-                return Err(FsError::ObjectLost(object.target));
-            }
+            let stat = self.write_durably(objects.locate(ino, stripe), data.into()).await?;
             objects
                 .sizes
                 .insert(stripe.id, ObjectSize { durable_bytes: length, blocks: stat.blocks });

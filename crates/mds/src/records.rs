@@ -109,6 +109,8 @@ pub(crate) struct Inode {
     /// The size has shrunk, and objects may still reach past it.
     pub must_cut: bool,
     pub suspicion: Suspicion,
+    /// Made by `O_TMPFILE`, and never linked since.
+    pub awaits_name: bool,
 }
 
 /// Whether a server may have lost changes to an inode, and who knows.

@@ -52,7 +52,7 @@ pub(crate) struct Mds {
     pub host: String,
     pub addresses: std::sync::OnceLock<Vec<String>>,
     /// Last, so that the directory stays locked until the store has closed.
-    pub disk: Box<dyn Disk>,
+    pub disk: Arc<dyn Disk>,
 }
 
 pub(crate) struct State {
@@ -76,6 +76,8 @@ pub(crate) struct State {
     pub last_unsettling: u64,
     /// Counts Exclusive leases asked for and granted, under any of which a file may have shrunk.
     pub exclusive_grants: u64,
+    /// Counts the times that a target has said that it lost writes.
+    pub target_losses: u64,
     pub space: Space,
     pub lock_waits: FxHashMap<WaitKey, Request>,
     sleepers: FxHashMap<Ticket, oneshot::Sender<()>>,
@@ -116,6 +118,7 @@ impl State {
             durable: Stamp::default(),
             last_unsettling: tables.store.position(),
             exclusive_grants: 0,
+            target_losses: 0,
             space,
             lock_waits: FxHashMap::default(),
             sleepers: FxHashMap::default(),
@@ -123,14 +126,17 @@ impl State {
         })
     }
 
-    /// Ends a session and frees all that it held. The new epoch fences it from the objects.
+    /// The new epoch fences the session from the objects. The caller frees what it held.
     pub(crate) fn end_session(&mut self, id: SessionId) -> FsResult<Option<Connection>> {
         let epoch = Epoch(self.tables.stamp()?.0);
         let session = self.sessions.end(&mut self.tables, id)?;
         self.pass.epoch = epoch;
+        Ok(session.connection)
+    }
+
+    pub(crate) fn free_holdings(&mut self, id: SessionId) {
         self.locks.end_session(id);
         self.leases.end_session(id);
-        Ok(session.connection)
     }
 
     pub(crate) fn check_room(&self) -> FsResult<()> {
@@ -243,6 +249,8 @@ impl Mds {
                 state.sleepers.remove(&claim.ticket);
                 let step = match failure.take().map_or_else(|| session(&state), Err) {
                     Err(error) => Err(Stop::Fail(error)),
+                    // The next run may not remember what this one does now.
+                    Ok(_) if self.alarm.0.read(Option::is_some) => Err(Stop::Fail(FsError::Busy)),
                     Ok(_) if state.sessions.recovering() => Err(Stop::Busy),
                     Ok(session) => {
                         let (now, time) =

@@ -6,9 +6,11 @@ mod lsm;
 use std::io;
 use std::ops::{Bound, Deref};
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
+use plait_disk::{Disk, Mark};
 
 use self::lsm::{DATABASE, Lsm};
 pub(crate) use self::lsm::{decode_count, rewrite_journals};
@@ -101,6 +103,8 @@ pub(crate) struct Store {
     durable: AtomicU64,
     /// Held through a sync.
     sync_failed: Mutex<bool>,
+    /// Is marked as soon as a sync fails: the kernel says so once, and the next start must know.
+    pub disk: Option<Arc<dyn Disk>>,
 }
 
 impl Store {
@@ -116,7 +120,7 @@ impl Store {
     pub(crate) fn on(engine: Box<dyn Engine>) -> Self {
         // What a killed server left in the page cache is not on disk yet.
         let (written, durable) = (AtomicU64::new(1), AtomicU64::new(0));
-        Self { engine, written, durable, sync_failed: Mutex::new(false) }
+        Self { engine, written, durable, sync_failed: Mutex::new(false), disk: None }
     }
 
     /// The store as it is now, for reading.
@@ -170,7 +174,10 @@ impl Store {
             return Err(io::Error::other("an earlier sync failed").into());
         }
         let batches = self.position();
-        self.engine.sync().inspect_err(|_| *failed = true)?;
+        self.engine.sync().inspect_err(|_| {
+            *failed = true;
+            drop(self.disk.as_ref().map(|disk| disk.set_mark(Mark::Troubled)));
+        })?;
         self.durable.store(batches, Ordering::SeqCst);
         Ok(())
     }

@@ -142,7 +142,10 @@ impl Loader {
                     self.put(&ino, &Suspect)?;
                 }
                 let suspicion = if suspect { Suspicion::Told } else { Suspicion::None };
-                self.put(&ino, &Inode { attr, phase, must_cut: false, suspicion })
+                self.put(
+                    &ino,
+                    &Inode { attr, phase, must_cut: false, suspicion, awaits_name: false },
+                )
             }
             Item::Name { dir, name, ino } => {
                 self.put(&(dir, name.cookie(self.head.fs)), &Dirent { name, ino })
