@@ -14,7 +14,8 @@ pub(super) trait Step: Debug {
     fn after(&self, state: &Self::State) -> Vec<Self::State>;
 }
 
-/// `start` and `end` are ticks of one counter, so no two are equal.
+/// `start` and `end` are ticks of one counter. A call that never ended has `u64::MAX` for its end,
+/// and need not take effect.
 pub(super) struct Event<S> {
     pub(super) start: u64,
     pub(super) end: u64,
@@ -36,7 +37,8 @@ pub(super) fn check<S: Step>(history: &[Vec<Event<S>>], initial: S::State) -> Re
     let (mut furthest, mut stack, mut seen) = (first.clone(), vec![first], HashSet::new());
     while let Some((done, state)) = stack.pop() {
         let next = || history.iter().zip(&done).map(|(events, &n)| events.get(n)).enumerate();
-        let Some(first_end) = next().filter_map(|(_, event)| Some(event?.end)).min() else {
+        let ends = next().filter_map(|(_, event)| Some(event?.end));
+        let Some(first_end) = ends.filter(|end| *end != u64::MAX).min() else {
             return Ok(());
         };
         for (thread, event) in next() {
@@ -107,6 +109,14 @@ mod tests {
         for last in [1, 2] {
             assert!(accepts(&[&[(1, 4, Set(1))], &[(2, 3, Set(2)), (5, 6, Got(last))]]));
         }
+    }
+
+    #[test]
+    fn a_call_that_never_ended_takes_effect_once_at_most() {
+        let unending: &[_] = &[(1, u64::MAX, Set(1))];
+        assert!(accepts(&[unending, &[(2, 3, Got(0))]]));
+        assert!(accepts(&[unending, &[(2, 3, Got(0)), (4, 5, Got(1))]]));
+        assert!(!accepts(&[unending, &[(2, 3, Got(1)), (4, 5, Set(2)), (6, 7, Got(1))]]));
     }
 
     #[test]

@@ -1,0 +1,13 @@
+//! The fakes: processes, the network and disks.
+
+mod drive;
+mod process;
+mod store;
+mod volume;
+mod wires;
+
+pub(crate) use drive::{Access, Drive, Ending, Tripwire};
+pub(crate) use process::{Process, running};
+pub(crate) use store::StoreMedium;
+pub(crate) use volume::VolumeMedium;
+pub(crate) use wires::{Cut, Host, Tamper, Trap, Wires};

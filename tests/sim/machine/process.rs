@@ -1,0 +1,143 @@
+//! A process: tasks that are paused and killed together, and a clock of their own.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::{Duration, SystemTime};
+
+use parking_lot::Mutex;
+use plait_host::simulation::{self, Life, Owned};
+use plait_host::{Bug, Watch};
+use tokio::task::JoinHandle;
+
+use super::Host;
+use crate::world::World;
+
+/// A process that runs this often without the clock moving would do so for ever.
+const MAX_POLLS_AT_ONCE: u64 = 200_000;
+const EPOCH: Duration = Duration::from_secs(1_800_000_000);
+
+thread_local!(static RUNNING: Cell<Host> = const { Cell::new(Host(0)) });
+
+/// Whose task was polled last.
+pub(crate) fn running() -> Host {
+    RUNNING.get()
+}
+
+pub(crate) struct Process {
+    pub host: Host,
+    world: Arc<World>,
+    skew: Duration,
+    state: Mutex<State>,
+    dead: Watch<bool>,
+}
+
+#[derive(Default)]
+struct State {
+    pauses: u32,
+    sleepers: Vec<Waker>,
+    serial: u64,
+    polls: (Duration, u64),
+}
+
+impl Process {
+    pub(crate) fn new(world: &Arc<World>, host: Host) -> Arc<Self> {
+        let (world, skew) = (world.clone(), world.millis(..3000));
+        Arc::new(Self { host, world, skew, state: Mutex::default(), dead: Watch::default() })
+    }
+
+    pub(crate) fn spawn<F>(self: &Arc<Self>, work: F) -> JoinHandle<F::Output>
+    where
+        F: Future<Output: Send> + Send + 'static,
+    {
+        tokio::spawn(Owned::new(Some(self.clone()), work))
+    }
+
+    /// `None` if the process dies first.
+    pub(crate) async fn run<F>(self: &Arc<Self>, work: F) -> Option<F::Output>
+    where
+        F: Future<Output: Send> + Send + 'static,
+    {
+        tokio::select! {
+            biased;
+            () = self.died() => None,
+            output = self.spawn(work) => output.ok(),
+        }
+    }
+
+    pub(crate) fn is_dead(&self) -> bool {
+        self.dead.read(|dead| *dead)
+    }
+
+    pub(crate) async fn died(&self) {
+        self.dead.wait_for(|dead| dead.then_some(())).await;
+    }
+
+    /// Its sockets are the caller's to close.
+    pub(super) fn kill(&self) {
+        self.dead.replace(true);
+        self.wake();
+    }
+
+    pub(crate) fn pause(self: &Arc<Self>, span: Duration) {
+        self.world.note(format_args!("{} pauses for {span:?}", self.host));
+        self.world.trouble(span);
+        self.state.lock().pauses += 1;
+        let process = self.clone();
+        tokio::spawn(async move {
+            tokio::time::sleep(span).await;
+            process.state.lock().pauses -= 1;
+            process.wake();
+        });
+    }
+
+    fn wake(&self) {
+        let sleepers = std::mem::take(&mut self.state.lock().sleepers);
+        sleepers.into_iter().for_each(Waker::wake);
+    }
+}
+
+impl simulation::Process for Process {
+    fn life(&self, task: &Waker) -> Life {
+        let (mut state, now) = (self.state.lock(), self.world.elapsed());
+        state.polls = (now, if state.polls.0 == now { state.polls.1 + 1 } else { 0 });
+        if state.polls.1 == MAX_POLLS_AT_ONCE {
+            self.world.fail(format_args!("{} spins", self.host));
+            self.dead.replace(true);
+        }
+        if self.is_dead() {
+            Life::Dead
+        } else if state.pauses > 0 {
+            state.sleepers.push(task.clone());
+            Life::Paused
+        } else if self.world.percent(self.world.pace.overtaken_tasks) {
+            task.wake_by_ref();
+            Life::Paused
+        } else {
+            RUNNING.set(self.host);
+            Life::Running
+        }
+    }
+
+    fn wall_clock(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + EPOCH + self.skew + self.world.elapsed()
+    }
+
+    fn random(&self) -> u64 {
+        self.world.between(..)
+    }
+
+    fn serial(&self) -> u64 {
+        let mut state = self.state.lock();
+        state.serial += 1;
+        state.serial
+    }
+
+    fn disk_delay(&self) -> Duration {
+        self.world.lag(self.world.pace.slow_disks)
+    }
+
+    fn is_planted(&self, bug: Bug) -> bool {
+        self.world.bug == Some(bug)
+    }
+}
