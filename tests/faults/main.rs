@@ -13,13 +13,15 @@ mod user;
 use std::fs;
 use std::path::Path;
 
-use plait_harness::{Builder, Cluster, Cmd, repository};
+use plait_harness::{Builder, Cluster, Cmd, repository, setting};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
 fn cluster() -> Builder {
-    Cluster::builder(env!("CARGO_BIN_EXE_plait")).mounts(2)
+    Cluster::builder(env!("CARGO_BIN_EXE_plait"))
+        .mounts(2)
+        .deadline(setting("PLAIT_TEST_DEADLINE", 300))
 }
 
 /// Makes the keys, the config and the directories `mds`, `oss0` and `oss1`, and starts nothing.

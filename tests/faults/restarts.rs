@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::ErrorKind;
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use plait_harness::{Cluster, Running, Signal, eventually, patience, require_tool, setting};
 
@@ -24,6 +24,10 @@ impl<'a> Server<'a> {
         let line = fs::read_to_string(format!("/proc/{}/cmdline", cluster.pid(name))).unwrap();
         let mut arguments: Vec<_> = line.split_terminator('\0').skip(1).map(String::from).collect();
         arguments.push(format!("--log={}/log/{name}.log", cluster.dir().display()));
+        if name != "mds" {
+            // It may start before the MDS, and must not be the first to give up on a slow machine.
+            arguments.push(format!("--mds-patience={}s", patience(120).as_secs()));
+        }
         Self { cluster, name, arguments, restarted: None }
     }
 
@@ -55,15 +59,17 @@ fn work_goes_on_through_random_kills() {
     let moment =
         |random: &mut fastrand::Rng| patience(1).mul_f64((8.0 * random.f64()).exp2() / 1000.0);
 
-    let cluster = cluster().deadline(300 + 3 * kills as u64).start();
+    let cluster = cluster().start();
     let mut servers = ["mds", "oss0", "oss1"].map(|name| Server::of(&cluster, name));
     let before = sessions(&cluster);
     let load = Load::start(&cluster);
     let mut victims = Vec::from_iter((0..kills).map(|n| n % servers.len()));
     random.shuffle(&mut victims);
+    let began = Instant::now();
     let mut down: Vec<usize> = Vec::new();
     for (n, &victim) in victims.iter().enumerate() {
         sleep(moment(&mut random));
+        println!("{:.1?}: killing {}", began.elapsed(), servers[victim].name);
         servers[victim].kill();
         down.push(victim);
         if victims.get(n + 1).is_some_and(|next| !down.contains(next)) && random.u8(..4) == 0 {

@@ -153,6 +153,25 @@ fn a_dead_one_leaves_what_it_had_closed_and_no_lock() {
 }
 
 #[test]
+fn a_restarted_mds_gives_up_on_a_frozen_one_and_keeps_the_locks_of_the_others() {
+    let Some((site, frozen, other)) = start() else { return };
+    let size = 200 * KIB;
+    frozen.does(&format!("open f; lockf f; write f o {size}; fsync f; write f l {size}"));
+    other.does(&format!("open kept; lockf kept; write kept k {size}"));
+    site.kill("mnt0", Signal::STOP);
+    site.kill("mds", Signal::KILL);
+    site.server("mds").ok();
+
+    other.does(&format!("open f; lockf f; write f n {size}"));
+    site.kill("mnt0", Signal::CONT);
+    assert_failed(&frozen, "f");
+    assert_newer_won(&frozen, &other, "f", size);
+    frozen.does("open kept");
+    assert_eq!(frozen.ask("lockf kept LOCK_NB"), "EAGAIN");
+    assert_eq!(frozen.ask("read kept"), format!("k*{size}"));
+}
+
+#[test]
 fn one_that_reaches_no_object_server_is_evicted_once_its_lease_is_needed() {
     let Some((site, cut_off, other)) = start() else { return };
     let (before, size) = (sessions(&site), 200 * KIB);
@@ -232,4 +251,9 @@ fn one_that_waits_for_a_frozen_server_is_not_evicted() {
         |site| site.kill("oss0", Signal::STOP),
         |site| site.kill("oss0", Signal::CONT),
     );
+}
+
+#[test]
+fn one_that_waits_for_a_frozen_mds_is_not_evicted() {
+    wait_for_a_server(|site| site.kill("mds", Signal::STOP), |site| site.kill("mds", Signal::CONT));
 }

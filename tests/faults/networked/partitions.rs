@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use plait_harness::{eventually, setting};
+use plait_harness::setting;
 
 use super::site::{DEFAULT_TERM, SHORT_TERM, Site};
 use crate::load::Load;
@@ -100,10 +100,9 @@ fn short_between_a_client_and_an_object_server() {
 fn at_random(odds: u32, fate: &str) {
     unnoticed(DEFAULT_TERM, |site, load| {
         site.network.rule(&format!("meta l4proto tcp numgen random mod {odds} == 0"), fate);
-        eventually("enough packets are hit", 120, || {
+        while site.network.hits() < setting("PLAIT_TEST_BAD_PACKETS", 100) {
             load.await_progress();
-            site.network.hits() >= setting("PLAIT_TEST_BAD_PACKETS", 100)
-        });
+        }
         site.network.heal();
     });
 }
