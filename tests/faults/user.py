@@ -7,6 +7,7 @@ A line is a verb, a file's name and the verb's arguments. A file stays open unti
 
 import errno
 import fcntl
+import mmap
 import os
 import sys
 
@@ -14,6 +15,7 @@ import sys
 class User:
     def __init__(self) -> None:
         self.files: dict[str, int] = {}
+        self.maps: dict[str, mmap.mmap] = {}
 
     def call(self, verb: str, name: str, *arguments: str) -> str:
         match verb, arguments:
@@ -25,6 +27,13 @@ class User:
                 assert os.pwrite(self.files[name], data, 0) == len(data)
             case "read", ():
                 return runs(self.files[name])
+            case "map", ():
+                self.maps[name] = mmap.mmap(self.files[name], 0)
+                self.maps[name].madvise(mmap.MADV_RANDOM)
+            case "load", (offset,):
+                return chr(self.maps[name][int(offset)])
+            case "store", (offset, letter):
+                self.maps[name][int(offset)] = ord(letter)
             case "fsync", ():
                 os.fsync(self.files[name])
             case "close", ():

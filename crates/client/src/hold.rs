@@ -18,7 +18,7 @@ pub struct Hold {
     pub(crate) lease: Lease,
     /// What is written under it is in the cache above too.
     pub(crate) through_cache: bool,
-    session: SessionId,
+    pub(crate) session: SessionId,
 }
 
 impl Hold {

@@ -117,6 +117,8 @@ pub trait Above: Send + Sync + 'static {
     /// Drops all that it has of the inode. It may write dirty data back meanwhile, by
     /// [`Client::write_back`].
     fn revoke(self: Arc<Self>, ino: Ino) -> Pin<Box<dyn Future<Output = ()> + Send>>;
+    /// Drops the data that no call is filling, while calls with holds are still under way.
+    fn drop_settled_data(self: Arc<Self>, ino: Ino) -> Pin<Box<dyn Future<Output = ()> + Send>>;
     fn has_data(&self, ino: Ino) -> bool;
 }
 

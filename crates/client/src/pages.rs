@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use plait_proto::FsResult;
-use rangemap::RangeSet;
+use plait_proto::{FsError, FsResult, SessionId};
+use rangemap::{RangeMap, RangeSet};
 
 use crate::extents::Extents;
 use crate::hold::Want;
@@ -29,6 +29,8 @@ pub(crate) struct Pages {
     bypassed: RangeSet<u64>,
     /// What the file held when its pages were revoked.
     revoked: Extents,
+    /// Under which session they were filled. A late write must not get past its eviction.
+    sessions: RangeMap<u64, SessionId>,
     /// The pages were revoked since the timer last looked.
     recent: bool,
 }
@@ -36,7 +38,24 @@ pub(crate) struct Pages {
 impl Pages {
     fn refill(&mut self, range: Range<u64>) {
         self.revoked.remove(range.clone());
+        self.sessions.remove(range.clone());
         self.bypassed.remove(range);
+    }
+
+    /// Makes these the pages that were revoked last, under `session`, when the file held `data`.
+    fn retire(&mut self, session: SessionId, data: Extents, earlier: Option<Box<Self>>) {
+        (self.revoked, self.recent) = (data, true);
+        self.sessions.insert(0..u64::MAX, session);
+        if let Some(earlier) = earlier {
+            // What has not been filled since is still what a late write is based on.
+            self.revoked.cover_with(earlier.revoked);
+            self.bypassed.extend(earlier.bypassed);
+            self.sessions.extend(earlier.sessions);
+        }
+    }
+
+    fn outlived(&self, range: &Range<u64>, session: SessionId) -> bool {
+        self.sessions.overlapping(range).any(|(_, filled)| *filled != session)
     }
 
     /// The parts of `data` that someone may have stored to.
@@ -93,7 +112,13 @@ impl Hold {
 
 impl Client {
     /// Writes pages back. This may be what a revocation is waiting for, so it does not wait for one.
-    pub async fn write_back(&self, file: &File, offset: u64, mut data: Bytes) -> FsResult<()> {
+    pub async fn write_back(&self, file: &File, offset: u64, data: Bytes) -> FsResult<()> {
+        // The cache above drops the pages all the same, and reports that only once.
+        let written = self.write_pages(file, offset, data).await;
+        written.inspect_err(|error| file.node.state.lock().fail(error.clone()))
+    }
+
+    async fn write_pages(&self, file: &File, offset: u64, mut data: Bytes) -> FsResult<()> {
         let want = Want { patience: Some(Duration::ZERO), ..Want::EXCLUSIVE };
         let mut hold = self.hold(&file.node, want).await?;
         file.check_locks()?;
@@ -102,6 +127,10 @@ impl Client {
         let _io = file.node.io.write().await;
         let stores = {
             let state = &mut *file.node.state.lock();
+            let pages = offset..offset + data.len() as u64;
+            if state.old_pages.as_ref().is_some_and(|old| old.outlived(&pages, hold.session)) {
+                return Err(FsError::Evicted);
+            }
             // A store to a page never extends a file, though the kernel's size may be stale.
             data.truncate(state.size().saturating_sub(offset).try_into().unwrap_or(usize::MAX));
             let whole = offset..offset + data.len() as u64;
@@ -125,26 +154,27 @@ impl Client {
     /// The pages have just been revoked, when the file held `data`.
     pub(crate) fn retire_pages(&self, node: &Arc<Node>, state: &mut State, data: Extents) {
         let Some(mut pages) = state.pages.take().filter(|_| state.writers > 0) else { return };
-        (pages.revoked, pages.recent) = (data, true);
-        if let Some(earlier) = state.old_pages.take() {
-            // What has not been filled since is still what a late write is based on.
-            pages.revoked.cover_with(earlier.revoked);
-            pages.bypassed.extend(earlier.bypassed);
-        } else {
-            self.runtime.spawn(plait_host::own(expire_old_pages(node.clone())));
+        let earlier = state.old_pages.take();
+        if earlier.is_none() {
+            self.runtime.spawn(plait_host::own(self.clone().expire_old_pages(node.clone())));
         }
+        pages.retire(state.session, data, earlier);
         state.old_pages = Some(pages);
     }
-}
 
-async fn expire_old_pages(node: Arc<Node>) {
-    loop {
-        tokio::time::sleep(KEEP_REVOKED).await;
-        let mut state = node.state.lock();
-        let waiting = state.acquiring || state.phase != Phase::Steady;
-        let done = |pages: &mut Box<Pages>| !std::mem::take(&mut pages.recent) && !waiting;
-        if state.old_pages.take_if(done).is_some() {
-            return;
+    async fn expire_old_pages(self, node: Arc<Node>) {
+        loop {
+            tokio::time::sleep(KEEP_REVOKED).await;
+            let mut state = node.state.lock();
+            let waiting = state.acquiring || state.phase != Phase::Steady;
+            // A late write waits for the session, and needs a moment once that is back.
+            let away = self.session.trust().is_none();
+            let done = |pages: &mut Box<Pages>| {
+                !std::mem::replace(&mut pages.recent, away) && !away && !waiting
+            };
+            if state.old_pages.take_if(done).is_some() {
+                return;
+            }
         }
     }
 }
@@ -163,6 +193,17 @@ mod tests {
         pages.revoked.write(100, "abcdef".into());
         assert_eq!(stores(&mut pages, "aXYdef??"), [101..103, 106..108]);
         assert_eq!(stores(&mut pages, "abYdef??"), [101..102, 106..108]);
+    }
+
+    #[test]
+    fn a_page_belongs_to_the_session_that_last_filled_it() {
+        let [first, second] = [SessionId(1), SessionId(2)];
+        let (mut old, mut new) = (Pages::default(), Pages::default());
+        old.retire(first, Extents::default(), None);
+        assert!(!old.outlived(&(0..20), first) && old.outlived(&(0..20), second));
+        old.refill(0..10);
+        new.retire(second, Extents::default(), Some(old.into()));
+        assert!(!new.outlived(&(0..10), second) && new.outlived(&(0..20), second));
     }
 
     #[test]

@@ -23,7 +23,7 @@ const LONGEST_HEARTBEAT: Duration = Duration::from_secs(1);
 /// After an MDS that answers has refused us.
 const ATTACH_PAUSE: Duration = Duration::from_millis(100);
 const BUSY_PAUSE: Duration = Duration::from_millis(10);
-const DISTRUST_TICK: Duration = Duration::from_millis(100);
+pub(crate) const DISTRUST_TICK: Duration = Duration::from_millis(100);
 /// Slots below this are for changes made under a lease. A recall waits for those, so they must
 /// never wait behind changes that wait for a recall.
 const LEASED_SLOTS: u16 = Tag::SLOTS / 2;
@@ -120,6 +120,11 @@ impl Session {
     /// How much longer leases can be relied on without hearing from the MDS.
     pub(crate) fn trust(&self) -> Option<Duration> {
         self.left(&self.trusted_until)
+    }
+
+    /// Whether the MDS cannot have evicted us yet.
+    pub(crate) fn is_safe(&self) -> bool {
+        self.left(&self.safe_until).is_some()
     }
 
     pub(crate) async fn trusted(&self) -> FsResult<()> {
@@ -323,7 +328,7 @@ impl Client {
         let mut was_safe = true;
         loop {
             sleep(DISTRUST_TICK).await;
-            let safe = self.session.left(&self.session.safe_until).is_some();
+            let safe = self.session.is_safe();
             if std::mem::replace(&mut was_safe, safe) && !safe {
                 for node in self.table.all().iter().filter(|node| self.above_has_data(node.ino)) {
                     self.surrender(node);

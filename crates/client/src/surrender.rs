@@ -8,6 +8,7 @@ use plait_proto::{FsError, Stamp, Use};
 use crate::Client;
 use crate::names::Names;
 use crate::node::{Node, Phase, State};
+use crate::session::DISTRUST_TICK;
 
 /// How long a recall waits for the grant that it has overtaken. Giving up costs only a retry.
 const GRANT_PATIENCE: Duration = Duration::from_millis(100);
@@ -90,14 +91,28 @@ impl Client {
 
     /// Returns with no hold left, and nothing cached above.
     async fn revoke_above(&self, node: &Node) {
-        node.wait_until(|state| state.holds == 0).await;
-        let Some(above) = self.above.get() else { return };
+        let released = || node.wait_until(|state| state.holds == 0);
+        let Some(above) = self.above.get() else { return released().await };
+        // A call that is cut off keeps its hold, and an eviction does not wait for that.
+        let distrust = async {
+            loop {
+                tokio::time::sleep(DISTRUST_TICK).await;
+                if !self.session.is_safe() {
+                    above.clone().drop_settled_data(node.ino).await;
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            () = released() => {}
+            () = distrust => {}
+        }
         loop {
             node.state.lock().phase = Phase::Revoking;
             node.changed.notify_waiters();
             above.clone().revoke(node.ino).await;
             node.state.lock().phase = Phase::Leaving;
-            node.wait_until(|state| state.holds == 0).await;
+            released().await;
             if !above.has_data(node.ino) {
                 return;
             }

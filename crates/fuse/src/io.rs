@@ -152,13 +152,29 @@ impl Fs {
     pub(crate) async fn read(
         &self,
         open: &Open,
+        span: (u64, u32),
+        flags: i32,
+        fills_pages: bool,
+    ) -> FsResult<Read> {
+        match self.try_read(open, span, flags, fills_pages).await {
+            // An eviction overtook it. Unless that cost it a lock, a reader has lost nothing.
+            Err(FsError::Evicted | FsError::LeaseLost) => {
+                Box::pin(self.try_read(open, span, flags, fills_pages)).await
+            }
+            result => result,
+        }
+    }
+
+    async fn try_read(
+        &self,
+        open: &Open,
         (offset, length): (u64, u32),
         flags: i32,
         fills_pages: bool,
     ) -> FsResult<Read> {
         let file = open.file()?;
         let range = offset..offset + u64::from(length);
-        let parked = fills_pages.then(|| self.kernel.park(file.ino(), range.clone()));
+        let _parked = fills_pages.then(|| self.kernel.park(file.ino(), range.clone()));
         let mut holding = pin!(self.client.hold_to_read(file, fills_pages));
         let (hold, waited) = match holding.as_mut().now_or_never() {
             Some(hold) => (hold?, false),
@@ -172,7 +188,6 @@ impl Fs {
             stale = (waited && hold.size() < range.end)
                 .then(|| (file.ino(), offset.max(hold.size())..range.end));
         }
-        drop(parked);
         if flags & libc::O_NOATIME == 0 {
             self.client.touch(file);
         }

@@ -3,7 +3,7 @@
 //! Names are never cached there: invalidating one blocks on its directory's lock, which a call that
 //! waits for the very same recall may hold. Attributes are, and can be invalidated without
 //! blocking. Pages are, for mmap, exec and `page_cache`, and invalidating those blocks on any page
-//! whose READ is unanswered; so the ranges of READs that wait for a lease are left out.
+//! whose READ is unanswered; so the ranges of those READs are left out.
 
 use std::ops::Range;
 use std::pin::Pin;
@@ -68,7 +68,7 @@ fn pages_touched(range: Range<u64>) -> Range<u64> {
     range.start / page_bytes() * page_bytes()..range.end.next_multiple_of(page_bytes())
 }
 
-/// A READ that holds locked pages, with no data in them, while it waits for a lease.
+/// A READ that holds locked pages, with no data in them, while it waits for a lease or a server.
 pub(crate) struct Parked<'a> {
     kernel: &'a Kernel,
     ino: Ino,
@@ -217,13 +217,22 @@ impl Kernel {
     }
 
     async fn drop_pages(self: &Arc<Self>, ino: Ino) {
+        while let Some(fills) = self.drop_unparked(ino).await {
+            if let Some(cached) =
+                self.shard(ino).get_mut(&ino).filter(|cached| cached.fills == fills)
+            {
+                cached.pages.clear();
+            }
+        }
+    }
+
+    /// Says how many fills that has covered, unless there were no pages.
+    async fn drop_unparked(self: &Arc<Self>, ino: Ino) -> Option<u64> {
         loop {
             let mut parking = self.parking.notified();
             let (ranges, fills, parked) = {
                 let shard = self.shard(ino);
-                let Some(cached) = shard.get(&ino).filter(|cached| !cached.pages.is_empty()) else {
-                    return;
-                };
+                let cached = shard.get(&ino).filter(|cached| !cached.pages.is_empty())?;
                 let mut pages = cached.pages.clone();
                 cached.parked.iter().for_each(|range| pages.remove(range.clone()));
                 (pages.into_iter().collect(), cached.fills, cached.parked.clone())
@@ -239,13 +248,8 @@ impl Kernel {
             };
             // A call that is left behind ends when its READ is answered, and does no harm.
             tokio::select! {
-                _ = self.invalidate(ino, ranges) => {}
-                () = another_parks => continue,
-            }
-            if let Some(cached) =
-                self.shard(ino).get_mut(&ino).filter(|cached| cached.fills == fills)
-            {
-                cached.pages.clear();
+                _ = self.invalidate(ino, ranges) => return Some(fills),
+                () = another_parks => {}
             }
         }
     }
@@ -273,6 +277,10 @@ impl Above for Kernel {
                 self.attr_changed(ino);
             }
         })
+    }
+
+    fn drop_settled_data(self: Arc<Self>, ino: Ino) -> Pin<Box<dyn Future<Output = ()> + Send>> {
+        Box::pin(async move { _ = self.drop_unparked(ino).await })
     }
 
     fn has_data(&self, ino: Ino) -> bool {

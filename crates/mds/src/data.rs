@@ -181,7 +181,7 @@ impl Mds {
         Ok((acquired, data))
     }
 
-    /// Never waits: this is what everything else waits for.
+    /// Never waits, and never fails on a full disk: this is what everything else waits for.
     pub(crate) fn take_back(
         &self,
         state: &mut State,
@@ -191,8 +191,7 @@ impl Mds {
         let mut news = FxHashMap::<SessionId, Vec<_>>::default();
         for &(ino, time) in &call.atimes {
             let Ok(mut inode) = state.tables.inode(ino) else { continue };
-            if inode.attr.accessed(time) {
-                state.tables.update(inode)?;
+            if inode.attr.accessed(time) && state.tables.update(inode).is_ok() {
                 for other in state.leases.lessees(ino).filter(|other| *other != session) {
                     news.entry(other).or_default().push((ino, time));
                 }
@@ -204,7 +203,7 @@ impl Mds {
                 // The holder has committed the size, so the objects need not be asked.
                 let inode = state.tables.inode(holding.ino).ok();
                 if let Some(inode) = inode.filter(|inode| inode.phase == Phase::Writing) {
-                    state.tables.update(Inode { phase: Phase::Measured, ..inode })?;
+                    drop(state.tables.update(Inode { phase: Phase::Measured, ..inode }));
                 }
             }
         }

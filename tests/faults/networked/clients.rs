@@ -136,6 +136,60 @@ fn a_write_that_the_network_delivers_late_does_not_land() {
 }
 
 #[test]
+fn a_read_that_an_eviction_overtakes_succeeds() {
+    let Some((site, frozen, other)) = start() else { return };
+    let (size, ping) = (200 * KIB, plait_net::frame::HEADER_BYTES);
+    site.plait(["setstripe", "-c", "1", "-i", "0"]).arg(site.mount(0).join("f")).ok();
+    // The first mount has to be connected already, and to have nothing cached.
+    frozen.does(&format!("open f; write f l {size}; close f"));
+    other.does(&format!("open f; write f o {size}; close f"));
+    frozen.does("open f");
+
+    site.network.block("mnt0", "oss0");
+    frozen.begin("read f");
+    eventually("the read is on its way", 60, || site.network.in_flight("mnt0", "oss0") > ping);
+    site.kill("mnt0", Signal::STOP);
+    other.does(&format!("open f; write f n {size}; fsync f; close f"));
+    site.network.heal();
+    site.kill("mnt0", Signal::CONT);
+    assert_eq!(frozen.answer(), format!("n*{size}"));
+}
+
+#[test]
+fn stores_to_a_mapping_that_are_lost_fail_every_fsync() {
+    let Some(site) = Site::start(SHORT_TERM, "page_cache") else { return };
+    let [frozen, other] = [0, 1].map(|mount| User::on(&site, mount));
+    let size = 200 * KIB;
+    frozen.does(&format!("open f; write f o {size}; fsync f; map f; store f 0 l"));
+    site.kill("mnt0", Signal::STOP);
+    other.does(&format!("open f; write f n {size}; fsync f"));
+    site.kill("mnt0", Signal::CONT);
+    assert_eq!([frozen.ask("fsync f"), frozen.ask("fsync f")], ["EIO"; 2]);
+    assert_eq!(other.ask("read f"), format!("n*{size}"));
+}
+
+#[test]
+fn one_that_is_cut_off_in_a_read_drops_the_kernels_pages() {
+    let Some(site) = Site::start(SHORT_TERM, "page_cache,read_ahead=0") else { return };
+    let [looker, reader, other] = [0, 0, 1].map(|mount| User::on(&site, mount));
+    let (size, ping) = (200 * KIB, plait_net::frame::HEADER_BYTES);
+    site.plait(["setstripe", "-c", "1", "-i", "0"]).arg(site.mount(1).join("f")).ok();
+    other.does(&format!("open f; write f o {size}; close f"));
+    [&looker, &reader].iter().for_each(|user| user.does("open f; map f"));
+    assert_eq!(looker.ask("load f 0"), "o");
+
+    site.network.block("mnt0", "oss0");
+    reader.begin(&format!("load f {}", size - 1));
+    eventually("the read is on its way", 60, || site.network.in_flight("mnt0", "oss0") > ping);
+    site.network.isolate("mnt0");
+    other.does(&format!("open f; write f n {size}"));
+    looker.begin("load f 0");
+    other.does("fsync f; close f");
+    site.network.heal();
+    assert_eq!([looker.answer(), reader.answer()], ["n"; 2]);
+}
+
+#[test]
 fn a_dead_one_leaves_what_it_had_closed_and_no_lock() {
     let Some((site, dead, other)) = start() else { return };
     for (name, size) in FILES {

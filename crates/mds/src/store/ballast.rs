@@ -14,7 +14,8 @@ const BALLAST: &str = "ballast";
 /// Enough for the engine to flush its memory and go on. At most a fortieth of the disk, which is
 /// within the room that the MDS gives to no new file.
 const BALLAST_BYTES: u64 = 256 << 20;
-/// With less than this, a write is refused rather than risked.
+/// With less than this, or than a quarter of the ballast, a write is refused: the flush that it may
+/// set off must fit.
 const LEAST_BYTES: u64 = 256 << 10;
 /// Too short for anything to fill a disk that had room.
 const LOOK_EVERY: Duration = Duration::from_millis(1);
@@ -62,6 +63,6 @@ impl Ballast {
             self.held = true;
         }
         self.had_room = (available > size).then(Instant::now);
-        if available < LEAST_BYTES { Err(StoreError::Full) } else { Ok(()) }
+        if available < (size / 4).max(LEAST_BYTES) { Err(StoreError::Full) } else { Ok(()) }
     }
 }

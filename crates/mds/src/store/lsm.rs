@@ -162,6 +162,9 @@ impl Engine for Lsm {
         let count = encode_count(synced.count + 1);
         self.tables[Table::Server as usize].insert(SYNC_COUNT_KEY, &count)?;
         self.db.persist(PersistMode::SyncData)?;
+        // The engine's own thread syncs the same descriptor, and may just have been the one told of
+        // a failure. Any call now fails if so.
+        self.db.persist(PersistMode::Buffer)?;
         synced.count += 1;
         Ok(synced.witness.write_all_at(&count, 0)?)
     }

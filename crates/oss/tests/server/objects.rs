@@ -88,10 +88,10 @@ async fn random_calls_agree_with_a_model_and_survive_a_restart() {
     server.stop().await.unwrap();
     let server = rig.serve(&[&dir]).await;
     let session = rig.session(&server, &rig.key).await;
-    for (which, (bytes, _)) in models.iter().enumerate() {
+    for (which, (bytes, visible)) in models.iter().enumerate() {
         let target = object(which as u64);
         assert!(session.read(target, 0, MIB as u32).await.unwrap() == *bytes);
-        assert_eq!(session.stat(target, false).await.unwrap().visible_length, bytes.len() as u64);
+        assert_eq!(session.stat(target, false).await.unwrap().visible_length, *visible as u64);
     }
 }
 
