@@ -118,6 +118,17 @@ impl Cluster {
         self.servers[0].hosts.iter().map(|host| host.address().to_string()).collect()
     }
 
+    /// Whether the client, or the MDS, has been silent for a good part of a term. Neither a pause
+    /// of a server nor the absence of an object server counts.
+    pub(crate) fn may_evict(&self, client: Host) -> bool {
+        let matters = |Cut(from, to)| {
+            let mds_alone = |host| [Cut(Some(host), None), Cut(None, Some(host))];
+            [from, to].contains(&Some(client))
+                || self.servers[0].hosts.into_iter().flat_map(mds_alone).any(|c| c == Cut(from, to))
+        };
+        self.world.total_silence(matters) >= self.term / 2
+    }
+
     pub(crate) fn record(&self, mishap: Mishap) {
         self.history.lock().mishaps.push((self.world.tick(), mishap));
     }

@@ -8,7 +8,6 @@ use plait_host::Instant;
 use tokio::time::{sleep, timeout};
 
 use crate::cluster::{Cluster, Crash, Server};
-use crate::history::Mishap;
 use crate::machine::{Cut, Ending, Host, Tamper, Trap, Tripwire};
 use crate::nodes::Node;
 
@@ -102,9 +101,6 @@ impl Saboteur<'_> {
         let trap = |tamper, by_dialler| {
             wires.set(Trap { tamper, least_bytes: world.pick(&[0, 58, 58, 1024]), by_dialler });
         };
-        if Fault::HARSH.contains(&fault) && fault != Fault::FailedWrite {
-            self.cluster.record(Mishap::Silence);
-        }
         match fault {
             Fault::KillServer => self.crash(server, Ending::Killed),
             Fault::PowerLoss => self.crash(server, Ending::PowerLoss),

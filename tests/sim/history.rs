@@ -30,8 +30,6 @@ pub(crate) enum Mishap {
     /// In any way, so that it has forgotten which writes it had applied.
     OssEnded,
     FailedWrite,
-    /// A client may have been unable to reach the MDS, or to answer it.
-    Silence,
     Evicted(MountId),
 }
 
@@ -53,6 +51,7 @@ pub(crate) struct FileHistory {
 
 #[derive(Debug)]
 pub(crate) struct Descriptor {
+    pub mount: MountId,
     /// When it got the lock on the whole file.
     pub locked: Option<Tick>,
 }
@@ -112,6 +111,15 @@ impl History {
     pub(crate) fn loss_after(&self, tick: Tick) -> Option<Tick> {
         let losses = self.times(Mishap::MdsLoss).chain(self.times(Mishap::OssLoss));
         losses.filter(|loss| *loss > tick).min()
+    }
+
+    /// From `now` on, nothing that a dead mount had begun can take effect.
+    pub(crate) fn bury(&mut self, mount: MountId, now: Tick) {
+        for call in self.files.iter_mut().flat_map(|file| &mut file.calls) {
+            if self.descriptors[call.fd.0].mount == mount {
+                call.span.end = call.span.end.min(now);
+            }
+        }
     }
 
     pub(crate) fn add_file(&mut self, name: Option<&str>) -> FileId {

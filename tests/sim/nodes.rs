@@ -61,9 +61,10 @@ impl Node {
                 }
                 mount.look_at_session();
                 // An object server may have told it of an eviction before the MDS could.
-                if site.cluster.history.lock().has(Mishap::Silence) {
+                if site.cluster.may_evict(self.host) {
                     site.cluster.record(Mishap::Evicted(mount.id));
                 }
+                mount.bury();
             }
             sleep(world.millis(..3000)).await;
             self.run.lock().0 = Process::new(world, self.host);

@@ -92,6 +92,7 @@ async fn play(world: Arc<World>) -> Result<(), String> {
     within(limit, "the faults' end", cluster.calm()).await?;
     // Long enough for all who were cut off to find their servers again.
     sleep(Duration::from_secs(5)).await;
+    let errors = cluster.history.lock().errors.len();
     for mount in &mounts {
         let probe = mount.process.run(Site::probe(mount.clone()));
         if within(limit, "new work", probe).await? != Some(true) {
@@ -118,6 +119,9 @@ async fn play(world: Arc<World>) -> Result<(), String> {
     within(limit, "a new mount's survey", last_look).await?;
     let totals = within(limit, "fsck", audit::fsck(cluster, RECOVERY)).await?;
     let history = cluster.history.lock();
+    if let Some(refusal) = history.errors.get(errors) {
+        return Err(format!("an error after the faults: {refusal:?}"));
+    }
     checks::check(&history)?;
     // A file whose sync has failed never settles.
     let settled = |totals: &Totals| totals.files_in_use == 0 || history.has(Mishap::FailedWrite);

@@ -12,6 +12,8 @@ use parking_lot::Mutex;
 use plait_host::{Bug, Instant};
 use tokio::sync::Notify;
 
+use crate::machine::Cut;
+
 /// A moment in the order of all events. No two are equal.
 pub(crate) type Tick = u64;
 /// The end of a call whose process died, which may take effect at any later time.
@@ -31,6 +33,8 @@ pub(crate) struct World {
     counts: Mutex<Counts>,
     failure: Mutex<Option<String>>,
     troubled_until: Mutex<Duration>,
+    /// How long in all the traffic between two hosts has been held up.
+    silences: Mutex<Vec<(Cut, Duration)>>,
 }
 
 /// How sluggish this run's machines are, in percent of operations.
@@ -61,6 +65,7 @@ impl World {
             counts: Mutex::default(),
             failure: Mutex::default(),
             troubled_until: Mutex::default(),
+            silences: Mutex::default(),
         }
     }
 
@@ -101,6 +106,15 @@ impl World {
     pub(crate) fn trouble(&self, span: Duration) {
         let mut until = self.troubled_until.lock();
         *until = (self.elapsed() + span).max(*until);
+    }
+
+    pub(crate) fn silence(&self, cut: Cut, span: Duration) {
+        self.trouble(span);
+        self.silences.lock().push((cut, span));
+    }
+
+    pub(crate) fn total_silence(&self, matters: impl Fn(Cut) -> bool) -> Duration {
+        self.silences.lock().iter().filter(|(cut, _)| matters(*cut)).map(|(_, span)| *span).sum()
     }
 
     pub(crate) fn is_troubled(&self) -> bool {

@@ -1,16 +1,10 @@
-//! Every error and every eviction needs a cause. Killed servers, resets and duplicates are none.
+//! Every error needs a cause. Killed servers, resets and duplicates are none.
 
 use plait_proto::FsError;
 
 use crate::history::{History, Mishap, Refusal};
 
 pub(super) fn check(history: &History) -> Result<(), String> {
-    for (tick, mishap) in &history.mishaps {
-        let excused = history.times(Mishap::Silence).any(|silence| silence < *tick);
-        if matches!(mishap, Mishap::Evicted(_)) && !excused {
-            return Err(format!("{mishap:?} at {tick}, though it was always in touch"));
-        }
-    }
     let unexplained = history.errors.iter().find(|refusal| !is_explained(history, refusal));
     unexplained.map_or(Ok(()), |refusal| Err(format!("an error without a cause: {refusal:?}")))
 }

@@ -10,7 +10,7 @@ use plait_host::simulation::{self, Life, Owned};
 use plait_host::{Bug, Watch};
 use tokio::task::JoinHandle;
 
-use super::Host;
+use super::{Cut, Host};
 use crate::world::World;
 
 /// A process that runs this often without the clock moving would do so for ever.
@@ -81,7 +81,7 @@ impl Process {
 
     pub(crate) fn pause(self: &Arc<Self>, span: Duration) {
         self.world.note(format_args!("{} pauses for {span:?}", self.host));
-        self.world.trouble(span);
+        self.world.silence(Cut(Some(self.host), Some(self.host)), span);
         self.state.lock().pauses += 1;
         let process = self.clone();
         tokio::spawn(async move {

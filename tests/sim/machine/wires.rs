@@ -143,7 +143,7 @@ impl Wires {
 
     pub(crate) fn cut(self: &Arc<Self>, cuts: &[Cut], span: Duration) {
         self.world.note(format_args!("{cuts:?} for {span:?}"));
-        self.world.trouble(span);
+        cuts.iter().for_each(|cut| self.world.silence(*cut, span));
         self.cuts.update(|all| all.extend(cuts));
         let (wires, cuts) = (self.clone(), cuts.to_vec());
         tokio::spawn(async move {
@@ -307,7 +307,11 @@ impl Connection {
             wires.world.note(format_args!("{tamper:?} of {length} B, {} to {peer}", owner.host));
             match tamper {
                 Tamper::Reset => end.outgoing.clear(),
-                Tamper::Duplicate(span) | Tamper::Delay(span) => delay = span,
+                Tamper::Duplicate(span) => delay = span,
+                Tamper::Delay(span) => {
+                    wires.world.silence(Cut(Some(owner.host), Some(peer)), span);
+                    delay = span;
+                }
                 Tamper::Strand(span) => {
                     owner.pause(span);
                     delay = span;

@@ -43,7 +43,7 @@ impl Mount {
 
     fn new_fd(&self) -> Fd {
         let descriptors = &mut self.cluster.history.lock().descriptors;
-        descriptors.push(Descriptor { locked: None });
+        descriptors.push(Descriptor { mount: self.id, locked: None });
         Fd(descriptors.len() - 1)
     }
 

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use plait_client::{Client, Config, Tuning};
 use plait_host::Watch;
 use plait_proto::change::{Make, New, Place};
+use plait_proto::cluster::GetStatus;
 use plait_proto::mds::Seat;
 use plait_proto::{
     ComponentPlan, EOF, FsError, FsResult, Ino, LayoutPlan, Name, SessionId, Spread,
@@ -111,7 +112,31 @@ impl Mount {
         if std::mem::replace(&mut *self.session.lock(), now) != now {
             self.world().count("evictions");
             self.cluster.record(Mishap::Evicted(self.id));
+            if !self.cluster.may_evict(self.process.host) {
+                self.world().fail(format_args!("{:?} was evicted without cause", self.id));
+            }
         }
+    }
+
+    /// For a mount that has died: waits until it is fenced, and tells the history.
+    pub(crate) fn bury(self) {
+        let (cluster, session) = (self.cluster.clone(), self.client.stats().session);
+        let observer = Process::new(&cluster.world, Host(4));
+        let net = cluster.wires.network(&observer);
+        observer.spawn(async move {
+            let (addresses, key) = (cluster.mds_addresses(), &cluster.key);
+            let has_ended = || async {
+                let mds = net.connect(&addresses, Some(FS), key, None).await.ok()?;
+                let status = mds.call(&GetStatus).await.ok()?;
+                status.clients.iter().all(|client| client.session != session).then_some(())
+            };
+            while has_ended().await.is_none() {
+                sleep(Duration::from_secs(1)).await;
+            }
+            // Those who share a file with it learn of the new epoch from a heartbeat.
+            sleep(cluster.term).await;
+            cluster.history.lock().bury(self.id, cluster.world.tick());
+        });
     }
 
     /// Marks the start of a call.
