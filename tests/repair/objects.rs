@@ -193,3 +193,35 @@ fn a_repair_that_is_cut_off_loses_nothing() {
     found.sort_unstable();
     assert!(found.into_iter().eq(inos));
 }
+
+/// As docs/runbook.md has it.
+#[test]
+fn a_lost_target_is_replaced_by_an_empty_one() {
+    let cluster = cluster().start();
+    let [lost, kept, new] = ["lost", "kept", "new"].map(|name| cluster.mount(0).join(name));
+    let data = noise(1, 300 * KIB);
+    let write = |path: &Path, flags| {
+        setstripe(&cluster, flags, path);
+        fs::write(path, &data).unwrap();
+    };
+    write(&lost, "-c 1 -i 0");
+    write(&kept, "-c 1 -i 1");
+    settle(&cluster);
+    cluster.down();
+
+    let target = cluster.dir().join("oss0");
+    let label = fs::read(target.join("plait-label")).unwrap();
+    fs::remove_dir_all(&target).unwrap();
+    cluster.plait(["format", "oss"]).arg(&target).ok();
+    fs::write(target.join("plait-label"), label).unwrap();
+    fs::remove_file(target.join("plait-state")).unwrap();
+    cluster.up();
+
+    fsck(&cluster, &[], DAMAGED).expect(&["missing_object /lost"]);
+    assert_eq!(fs::read(&lost).unwrap_err().raw_os_error(), Some(libc::EIO));
+    fs::remove_file(&lost).unwrap();
+    write(&new, "-c 1 -i 0");
+    [kept, new].iter().for_each(|path| assert_holds(path, &data));
+    settle(&cluster);
+    fsck(&cluster, &[], CLEAN);
+}
