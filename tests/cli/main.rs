@@ -1,6 +1,7 @@
 //! The `plait` commands, as users run them.
 
 mod bad_input;
+mod bench;
 mod daemons;
 mod deploying;
 mod guest;

@@ -9,7 +9,9 @@ use plait_harness::Cluster;
 use plait_proto::change::{Make, New, Op, Place, SetXattr};
 use plait_proto::cluster::{GetStatus, GetTargets, Offer, Register, Space};
 use plait_proto::mds::{Attach, Change, Detach, Lookup, ReadInline, Seat};
-use plait_proto::oss::{Alter, Alteration, Destroy, Extent, ObjectRef, Pass, Read, Write};
+use plait_proto::oss::{
+    Alter, Alteration, Destroy, Extent, ObjectRef, Pass, Read, Sink, Source, Write,
+};
 use plait_proto::{
     Call, CallVisitor, Epoch, FsError, Generation, Ino, Message, Name, ObjectId, SessionId,
     StripeId, Tag, TargetId, TargetUuid, codec, each_call,
@@ -55,7 +57,7 @@ struct Intruder(Peer, Rng);
 impl CallVisitor for Intruder {
     fn visit<C: Call<Reply: Message> + Message>(&mut self) {
         let for_clients = MDS_CLIENT_OPS.contains(&C::OP)
-            || [GetTargets::OP, GetStatus::OP].contains(&C::OP)
+            || [GetTargets::OP, GetStatus::OP, Sink::OP, Source::OP].contains(&C::OP)
             || (Read::OP..Destroy::OP).contains(&C::OP);
         if !for_clients {
             let refusal = self.0.call(&arbitrary::<C>(&mut self.1)).expect_err(C::NAME);

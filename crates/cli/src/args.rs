@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
 
-use crate::{backup, format, fsck, keys, local, mount, report, serve, stripe};
+use crate::{backup, bench, format, fsck, keys, local, mount, report, serve, stripe};
 
 /// The refusal of the `lfs` flag `-p`.
 pub(crate) const NO_POOLS: &str =
@@ -62,6 +62,14 @@ pub(crate) enum Command {
     #[command(after_help = "Example:
   plait stats /scratch --json")]
     Stats(report::stats::Args),
+
+    /// Measure a filesystem with real clients, or the network alone
+    #[command(after_help = "Examples:
+  plait bench randread /scratch --clients 1,16,256 --plot curve.svg
+  plait bench write /scratch/me --posix --clients 8 --size 64G
+  srun -N 16 plait bench randrw /scratch --clients 64 --verify
+  plait bench net")]
+    Bench(bench::Args),
 
     /// Check a running filesystem, and repair it if asked
     #[command(after_help = "Exit codes:

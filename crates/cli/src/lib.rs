@@ -4,6 +4,7 @@
 
 mod args;
 mod backup;
+mod bench;
 mod config;
 mod control;
 mod daemon;
@@ -83,6 +84,7 @@ fn run(argv: Vec<OsString>) -> Result<()> {
         Command::Oss(args) => serve::oss(&args, &config()?),
         Command::Mount(args) => mount::run(&args, named.as_deref()),
         Command::Status(args) => report::status::run(&args, config),
+        Command::Bench(args) => bench::run(&args, config),
         Command::Fsck(args) => fsck::run(&args, &config()?),
         Command::Backup(args) => backup::backup(&args, &config()?),
         Command::Restore(args) => backup::restore(&args, &config()?),

@@ -12,7 +12,7 @@ use plait_host::Bug;
 use plait_net::{Request, Service};
 use plait_proto::admin::{ListObjects, MoveObject, ProbeObjects};
 use plait_proto::oss::{
-    Alter, Alteration, Destroy, ObjectRef, ObjectStat, Pass, Read, Seek, Stat, Write,
+    Alter, Alteration, Destroy, ObjectRef, ObjectStat, Pass, Read, Seek, Sink, Source, Stat, Write,
 };
 use plait_proto::{Call, FsError, FsResult, Tag, TargetId, Timestamp};
 use rustc_hash::FxHashMap;
@@ -63,6 +63,8 @@ impl Service for Objects {
             ListObjects::OP => self.start(request, Visit::list),
             ProbeObjects::OP => self.start(request, Visit::probe),
             MoveObject::OP => self.start(request, Visit::rename),
+            Sink::OP => sink(request),
+            Source::OP => source(request),
             other => request.fail(FsError::UnknownOperation(other)),
         }
     }
@@ -83,16 +85,45 @@ impl Objects {
         let visit = Visit { fence: self.fence.clone(), target, pass, _permit };
 
         let small = call.payload_bytes() <= INLINE_BYTES;
-        let mut work = Box::pin(async move {
+        let work = async move {
             or_fail!(request, visit.fence.catch_up(pass.epoch).await);
             serve(visit, request, call).await;
-        });
-        // Most small requests reach a disk thread, or their end, without waiting: they need no
-        // task. One that waits is polled again by its task, which gives it a real waker.
-        if !small || work.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
-            plait_host::spawn(work);
-        }
+        };
+        begin(work, small);
     }
+}
+
+/// Most small requests reach a disk thread, or their end, without waiting: they need no task. One
+/// that waits is polled again by its task, which gives it a real waker.
+fn begin(work: impl Future<Output = ()> + Send + 'static, small: bool) {
+    let mut work = Box::pin(work);
+    if !small || work.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
+        plait_host::spawn(work);
+    }
+}
+
+fn sink(mut request: Request) {
+    let Sink { length } = or_fail!(request, request.decode());
+    let work = async move {
+        let got = or_fail!(request, request.payload().await).len();
+        request.reply::<Sink>(if got == length as usize {
+            Ok(())
+        } else {
+            Err(FsError::BadMessage)
+        });
+    };
+    begin(work, u64::from(length) <= INLINE_BYTES);
+}
+
+fn source(request: Request) {
+    let Source { length } = or_fail!(request, request.decode());
+    let work = async move {
+        let mut buffer = or_fail!(request, request.buffer(length as usize).await);
+        // A pooled buffer still holds what some file had.
+        buffer.fill(0);
+        request.reply_buffer::<Source>(&(), buffer);
+    };
+    begin(work, u64::from(length) <= INLINE_BYTES);
 }
 
 impl Visit {

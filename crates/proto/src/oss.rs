@@ -16,6 +16,8 @@ calls! {
     403: Stat => ObjectStat;
     404: Seek => Option<u64>;
     405: Destroy => ();
+    406: Sink => (), bulk: |_| Bulk::Request;
+    407: Source => (), bulk: |source| Bulk::Reply(source.length);
 }
 
 /// The most extents in one [`Write`], and objects in one [`Destroy`].
@@ -126,4 +128,17 @@ pub struct Destroy {
     pub pass: Pass,
     pub target: TargetId,
     pub objects: Vec<ObjectId>,
+}
+
+/// Measures the transport: the payload is fetched, checked and dropped. It touches no target.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sink {
+    /// Of the payload.
+    pub length: u32,
+}
+
+/// Measures the transport: the reply's payload is `length` zeros. It touches no target.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Source {
+    pub length: u32,
 }

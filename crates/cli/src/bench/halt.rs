@@ -1,0 +1,64 @@
+//! Ending a run early, on a signal or a failure, so that it can still remove its files.
+
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::output::{self, Outcome, describe};
+
+/// Tools often signal twice; a person who has lost patience takes longer.
+const ECHO: Duration = Duration::from_secs(1);
+
+enum Reason {
+    Signal { exit_code: u8 },
+    Failure(String),
+}
+
+/// The first reason given is the one that counts.
+#[derive(Clone, Default)]
+pub(super) struct Halt(Arc<OnceLock<Reason>>);
+
+impl Halt {
+    /// Call it inside a runtime.
+    pub(super) fn on_signals() -> Result<Self> {
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut terminate = signal(SignalKind::terminate())?;
+        let halt = Self::default();
+        let reason = halt.0.clone();
+        tokio::spawn(async move {
+            let mut first = None;
+            loop {
+                let exit_code = tokio::select! {
+                    _ = interrupt.recv() => 130,
+                    _ = terminate.recv() => 143,
+                };
+                let _ = reason.set(Reason::Signal { exit_code });
+                if first.get_or_insert_with(Instant::now).elapsed() > ECHO {
+                    output::note("stopped at once; remove the plait-bench.* that is left");
+                    std::process::exit(exit_code.into());
+                }
+            }
+        });
+        Ok(halt)
+    }
+
+    pub(super) fn fail(&self, error: &anyhow::Error) {
+        let _ = self.0.set(Reason::Failure(describe(error)));
+    }
+
+    pub(super) fn is_set(&self) -> bool {
+        self.0.get().is_some()
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        match self.0.get() {
+            None => Ok(()),
+            Some(Reason::Signal { exit_code }) => {
+                Err(anyhow::Error::from(Outcome(*exit_code)).context("stopped by a signal"))
+            }
+            Some(Reason::Failure(text)) => bail!("{text}"),
+        }
+    }
+}
