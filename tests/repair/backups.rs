@@ -4,11 +4,11 @@ use std::fs::File;
 use std::os::unix::fs::{FileExt, symlink};
 
 use plait_harness::{Cmd, Signal};
-use plait_mds::backup::{Condition, Item};
+use plait_mds::backup::Condition;
 use rustix::fs::{XattrFlags, getxattr, setxattr};
 
 use crate::busy::beside;
-use crate::editing::{edit, replace_store};
+use crate::editing::{edit, replace_store, up_servers, up_unchecked};
 use crate::*;
 
 fn content(round: u64) -> Vec<u8> {
@@ -73,7 +73,13 @@ fn a_backup_under_load_is_of_one_moment_and_newer_data_is_found() {
     // The object servers and the mounts stay as they are.
     cluster.kill("mds", Signal::KILL);
     replace_store(&cluster, &backup);
-    cluster.up();
+    up_servers(&cluster);
+    let refusal = "mounts are refused until `plait fsck --repair`";
+    eventually("the mounts are refused", 60, || cluster.log("mnt0").contains(refusal));
+    assert_has(&cluster.plait(["status"]).ok(), refusal);
+    assert_has(&cluster.plait(["mount"]).arg(cluster.scratch()).fails(), refusal);
+    assert!(sessions(&cluster).is_empty());
+    let repair = fsck(&cluster, &["--repair"], REPAIRED);
     eventually("the mounts come back", 60, || sessions(&cluster).len() == 2);
     assert!(!newer.exists());
     assert_eq!(describe(&old), before);
@@ -96,7 +102,6 @@ fn a_backup_under_load_is_of_one_moment_and_newer_data_is_found() {
     assert!(generation(&objects_of(&cluster, 0, fresh_ino)[0]) > old_generation);
     assert!(sessions(&cluster).iter().min() > old_sessions.iter().max());
 
-    let repair = fsck(&cluster, &["--repair"], REPAIRED);
     for finding in repair.findings() {
         assert!(finding["kind"] == "orphan_object" || finding["kind"] == "suspect", "{finding}");
     }
@@ -110,10 +115,9 @@ fn a_backup_under_load_is_of_one_moment_and_newer_data_is_found() {
     // The same backup once more: what the first restore issued is not issued again.
     cluster.down();
     replace_store(&cluster, &backup);
-    cluster.up();
-    let highest = repair.findings().len() as u64 + fresh_ino + 1;
+    up_unchecked(&cluster);
     File::create(&fresh).unwrap();
-    assert!(ino(&fresh) > highest);
+    assert!(ino(&fresh) > fresh_ino);
     let repair = fsck(&cluster, &["--repair"], REPAIRED);
     assert_holds(&repair.saved(&cluster, "orphan_object", fresh_ino), &noise(8, MIB));
 }
@@ -142,19 +146,29 @@ fn files_that_changed_after_the_backup_are_reported() {
     eventually("the old objects are destroyed", 30, || left() == [1, 0]);
     cluster.down();
     replace_store(&cluster, &backup);
-    cluster.up();
+    up_servers(&cluster);
 
     let lasting = ["missing_object /replaced", "missing_object /removed"];
     let mended = ["size /grown", "unrecorded_object /grown", "orphan_object /replaced"];
     let all = [&lasting[..], &mended].concat();
-    fsck(&cluster, &[], DAMAGED).expect(&all);
+    assert_eq!(fsck(&cluster, &[], DAMAGED).expect(&all).0["restored"], true);
     let repair = fsck(&cluster, &["--repair"], DAMAGED);
+    cluster.up();
     assert_holds(&grown, &data);
     assert_holds(
         &repair.expect(&all).saved(&cluster, "orphan_object", replaced_ino),
         &noise(2, MIB),
     );
     fsck(&cluster, &[], DAMAGED).expect(&lasting);
+
+    // A user who is let in early cuts the file, and no repair undoes that.
+    cluster.down();
+    replace_store(&cluster, &backup);
+    up_unchecked(&cluster);
+    File::options().write(true).open(&grown).unwrap().set_len(1000).unwrap();
+    let late = fsck(&cluster, &["--repair"], DAMAGED);
+    assert_eq!(late.about("unrecorded_object", ino(&grown))["remedy"], "unmendable");
+    assert_holds(&grown, &data[..1000]);
 }
 
 #[test]
@@ -171,17 +185,12 @@ fn work_that_was_pending_at_the_backup_destroys_nothing() {
         items.attr(1).dir_mut().unwrap().entries -= 1;
         items.attr(unlinked_ino).nlink = 0;
         items.attr(shrinking_ino).size = 1000;
-        for item in &mut items.0 {
-            match item {
-                Item::Inode { attr, condition, .. } if attr.ino.0 == shrinking_ino => {
-                    *condition = Condition::Shrinking
-                }
-                _ => {}
-            }
-        }
+        items.set_condition(shrinking_ino, Condition::Shrinking);
     });
-    cluster.up();
+    up_servers(&cluster);
     let repair = fsck(&cluster, &["--repair"], REPAIRED);
+    assert_has(&cluster.log("mds"), "fsck is about to treat Suspect");
+    cluster.up();
     repair.expect(&["suspect /shrinking", "size /shrinking", "orphan_object"]);
     assert_holds(&shrinking, &data);
     assert_holds(&repair.saved(&cluster, "orphan_object", unlinked_ino), &data);
@@ -198,7 +207,7 @@ fn an_object_server_refuses_a_restore_whose_ids_went_backwards() {
     cluster.plait(["backup"]).arg(&backup).ok();
     // As after a restore with a clock that was decades ahead.
     edit(&cluster, |items| items.head().next_stamp = u64::MAX / 8 * 7);
-    cluster.up();
+    up_unchecked(&cluster);
 
     cluster.kill("mnt0", Signal::TERM);
     cluster.kill("mds", Signal::TERM);
@@ -208,6 +217,6 @@ fn an_object_server_refuses_a_restore_whose_ids_went_backwards() {
     assert_eq!(fsck(&cluster, &["--patience=0"], INCOMPLETE).0["unchecked_targets"][0], 0);
     drop(starting);
     cluster.kill("oss0", Signal::TERM);
-    cluster.up();
+    up_unchecked(&cluster);
     assert_holds(&file, &noise(1, MIB));
 }

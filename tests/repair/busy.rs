@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use plait_harness::setting;
 
-use crate::editing::edit;
+use crate::editing::{edit, up_unchecked};
 use crate::*;
 
 struct RaiseOnDrop<'a>(&'a AtomicBool);
@@ -84,7 +84,7 @@ fn a_busy_filesystem_has_no_findings_but_the_true_ones() {
     setstripe(&cluster, "-E 128K -c 1 -S 64K -E -1 -c -1 -S 64K", &top);
     File::create(top.join("shared")).unwrap();
     edit(&cluster, |items| items.attr(1).dir_mut().unwrap().entries += 7);
-    cluster.up();
+    up_unchecked(&cluster);
     let length = Duration::from_secs(setting("PLAIT_TEST_FSCK_SECONDS", 6));
     let work = |mount, round| churn(&cluster.mount(mount), mount, round);
     let (checks, most_objects, most_in_use) = beside(&cluster, work, |rounds| {

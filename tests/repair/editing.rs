@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use plait_harness::Cluster;
-use plait_mds::backup::{Decoder, Encoder, Head, Item};
+use plait_mds::backup::{Condition, Decoder, Encoder, Head, Item};
 use plait_proto::{Attr, Ino, Name};
 
 pub(crate) struct Items(pub(crate) Vec<Item>);
@@ -35,6 +35,15 @@ impl Items {
         found.unwrap()
     }
 
+    pub(crate) fn set_condition(&mut self, ino: u64, to: Condition) {
+        for item in &mut self.0 {
+            match item {
+                Item::Inode { attr, condition, .. } if attr.ino.0 == ino => *condition = to,
+                _ => {}
+            }
+        }
+    }
+
     pub(crate) fn drop_inode(&mut self, ino: u64) {
         self.0.retain(|item| !matches!(item, Item::Inode { attr, .. } if attr.ino.0 == ino));
     }
@@ -54,6 +63,20 @@ impl Items {
 pub(crate) fn replace_store(cluster: &Cluster, backup: &Path) {
     fs::remove_dir_all(cluster.dir().join("mds")).unwrap();
     cluster.plait(["restore"]).arg(backup).arg(cluster.dir().join("mds")).ok();
+}
+
+/// Starts the servers of a restored store, which refuses mounts.
+#[track_caller]
+pub(crate) fn up_servers(cluster: &Cluster) {
+    crate::assert_has(&cluster.up_command().fails(), "the servers are running, but the metadata");
+}
+
+/// Starts a restored store and its mounts, without a repair.
+#[track_caller]
+pub(crate) fn up_unchecked(cluster: &Cluster) {
+    up_servers(cluster);
+    cluster.plait(["fsck", "--admit-mounts"]).ok();
+    cluster.up();
 }
 
 /// Leaves the cluster down.

@@ -6,7 +6,7 @@ use plait_harness::setting;
 use plait_mds::backup::{Condition, Item};
 use plait_proto::{Attr, Ino, Name};
 
-use crate::editing::edit;
+use crate::editing::{edit, up_unchecked};
 use crate::*;
 
 const FILES_PER_DIRECTORY: u64 = 1000;
@@ -68,7 +68,7 @@ fn every_page_of_a_large_filesystem_is_checked_and_backed_up() {
         let at = items.0.iter().position(|item| matches!(item, Item::Name { .. })).unwrap();
         items.0.splice(at..at, inodes.into_iter().chain(names));
     });
-    cluster.up();
+    up_unchecked(&cluster);
     let inodes = files + dirs + 3;
     assert_has(&measure(&cluster, &["backup", "again"]).ok(), &format!("inodes: {inodes}\n"));
     eprintln!("the backup has {} bytes", cluster.scratch().join("again").metadata().unwrap().len());

@@ -7,6 +7,7 @@ mod large;
 mod namespace;
 mod objects;
 mod refusals;
+mod stuck;
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;

@@ -4,8 +4,9 @@ use std::io::ErrorKind;
 
 use fjall::{Database, KeyspaceCreateOptions, PersistMode};
 use plait_proto::Ino;
+use rustix::fs::{XattrFlags, setxattr};
 
-use crate::editing::edit;
+use crate::editing::{edit, up_unchecked};
 use crate::*;
 
 const ROOT: u64 = 1;
@@ -41,7 +42,7 @@ fn wrong_counts_and_sizes_are_corrected_under_a_mount_that_has_cached_them() {
         items.attr(outer).nlink = 2;
         items.attr(inner).dir_mut().unwrap().parent = Ino(full);
     });
-    cluster.up();
+    up_unchecked(&cluster);
     let look = || {
         let sizes =
             [top.join("small").metadata().unwrap().len(), list(&top.join("hidden")).len() as u64];
@@ -90,7 +91,7 @@ fn what_has_lost_its_name_or_its_inode_is_kept() {
         items.add_name(b, "again", twice);
         items.add_name(stays, "under", stays);
     });
-    cluster.up();
+    up_unchecked(&cluster);
     assert!(
         fs::read_dir(top.join("b")).and_then(|dir| dir.collect::<Result<Vec<_>, _>>()).is_err()
     );
@@ -125,8 +126,9 @@ fn what_has_lost_its_name_or_its_inode_is_kept() {
 fn a_record_that_cannot_be_read_costs_nothing_else() {
     let cluster = cluster().oss(1).start();
     let top = cluster.mount(0);
-    let [dir, _, file] = make(&top, ["dir/", "dir/inside", "file"]);
-    fs::write(top.join("file"), noise(1, MIB)).unwrap();
+    let [dir, _, file, tagged] = make(&top, ["dir/", "dir/inside", "file", "tagged"]);
+    ["file", "tagged"].iter().for_each(|name| fs::write(top.join(name), noise(1, MIB)).unwrap());
+    setxattr(top.join("tagged"), "user.a", b"b", XattrFlags::empty()).unwrap();
     cluster.down();
     {
         let db = Database::builder(cluster.dir().join("mds/db")).open().unwrap();
@@ -134,12 +136,18 @@ fn a_record_that_cannot_be_read_costs_nothing_else() {
         for ino in [dir, file] {
             table("inodes").insert([&b"i"[..], &ino.to_be_bytes()].concat(), b"\x01junk").unwrap();
         }
+        let xattr = [&b"x"[..], &tagged.to_be_bytes(), b"user.a"].concat();
+        table("blobs").insert(xattr, b"\x01junk").unwrap();
+        table("queues").insert([&b"g"[..], &[0; 16]].concat(), b"\x01junk").unwrap();
         table("server").insert(b"c\0", [&[1][..], &99u64.to_le_bytes()].concat()).unwrap();
         db.persist(PersistMode::SyncAll).unwrap();
     }
     cluster.up();
-    let lasting = ["damaged_record /dir", "damaged_record /file"];
-    fsck(&cluster, &["--repair"], DAMAGED).expect(&[&lasting[..], &["file_count"]].concat());
+    let lasting = ["damaged_record /dir", "damaged_record /file", "damaged_record"];
+    let all = [&lasting[..], &["file_count", "damaged_record /tagged"]].concat();
+    fsck(&cluster, &["--repair"], DAMAGED).expect(&all);
+    fs::remove_file(top.join("tagged")).unwrap();
+    eventually("deletion goes on", 30, || objects_of(&cluster, 0, tagged).is_empty());
     fsck(&cluster, &[], DAMAGED).expect(&lasting);
     assert_holds(&objects_of(&cluster, 0, file)[0], &noise(1, MIB));
 

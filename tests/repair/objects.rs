@@ -68,6 +68,10 @@ fn damaged_objects_are_named_and_no_repair_hides_a_loss() {
     let saved = repair.expect(&all).saved(&cluster, "orphan_object", NOBODYS);
     assert_eq!(saved, top.join(format!("lost+found/object-{NOBODYS}-7-0-0")));
     assert_holds(&saved, &noise(2, 2 * MIB + 5));
+    let message = repair.about("orphan_object", NOBODYS)["message"].as_str().unwrap();
+    let (_, now) = message.split_once("; it is now ").unwrap();
+    assert_holds(&cluster.dir().join("oss1").join(now), &noise(2, 2 * MIB + 5));
+    assert_has(&cluster.log("mds"), &format!("about to rename ObjectId {{ ino: Ino({NOBODYS})"));
     assert_holds(&long, &[&data[..], b"more"].concat());
     assert_holds(&whole, &data);
     for file in [&gone, &short] {
@@ -76,6 +80,12 @@ fn damaged_objects_are_named_and_no_repair_hides_a_loss() {
         assert_eq!(fs::read(file).unwrap_err().raw_os_error(), Some(libc::EIO), "{file:?}");
     }
     fsck(&cluster, &[], DAMAGED).expect(&lasting);
+
+    let advice = cluster.plait(["fsck", "--repair"]).output().stdout;
+    assert_has(&advice, "truncate the file to the 1000 bytes that come before the loss");
+    let mended = cluster.mount(1).join("dir").join(odd);
+    File::options().write(true).open(&mended).unwrap().set_len(1000).unwrap();
+    assert_holds(&mended, &data[..1000]);
 
     fs::remove_dir(blocker).and_then(|()| fs::remove_file(stray)).unwrap();
     let saved_ino = ino(&saved);

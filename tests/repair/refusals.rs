@@ -2,7 +2,7 @@
 
 use plait_mds::backup::Head;
 use plait_net::{CallError, Key, NetConfig, Network};
-use plait_proto::admin::{Backup, Fsck, ListObjects, MoveObject, ProbeObjects};
+use plait_proto::admin::{AdmitMounts, Backup, Fsck, ListObjects, MoveObject, ProbeObjects};
 use plait_proto::oss::Pass;
 use plait_proto::{FsError, Generation, Ino, ObjectId, StripeId, TargetId, codec};
 
@@ -28,11 +28,12 @@ fn the_client_key_can_neither_check_nor_back_up() {
         let errors = [
             mds.call(&Fsck { repair: false, patience: Default::default() }).await.err(),
             mds.call(&Backup).await.err(),
+            mds.call(&AdmitMounts).await.err(),
             oss.call(&ListObjects { pass, target, from: Default::default() }).await.err(),
             oss.call(&ProbeObjects { pass, target, objects: vec![from] }).await.err(),
             oss.call(&MoveObject { pass, target, from, to }).await.err(),
         ];
-        assert_eq!(errors, [(); 5].map(|()| Some(CallError::Remote(FsError::AdminOnly))));
+        assert_eq!(errors, [(); 6].map(|()| Some(CallError::Remote(FsError::AdminOnly))));
     });
     fs::copy(client, admin).unwrap();
     let backup = cluster.plait(["backup"]).arg(cluster.scratch().join("backup"));

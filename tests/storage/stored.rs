@@ -92,6 +92,9 @@ fn stored_filesystems_open_whole() {
         let store = cluster.dir().join("mds");
         fs::remove_dir_all(&store).unwrap();
         cluster.plait(["restore"]).arg(cluster.dir().join(BACKUP)).arg(store).ok();
+        // This starts only the servers. A repair would add lost+found to the listing.
+        cluster.up_command().fails();
+        cluster.plait(["fsck", "--admit-mounts"]).ok();
         cluster.up();
         assert_listed(&cluster, &golden);
     }

@@ -108,7 +108,7 @@ pub(crate) fn restore(args: &RestoreArgs, config: &Config) -> Result<()> {
     let (head, inodes) =
         restore().with_context(|| format!("cannot restore {}", shown(&args.file)))?;
     report(head, inodes, args.json, format!("restored {}", shown(&dir)))?;
-    output::note("start the servers, and run `plait fsck --repair` before users come back");
+    output::note("start the servers, and run `plait fsck --repair`; mounts are refused until then");
     Ok(())
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use plait_net::{CallError, Connection, NetError, Network, Request, Service};
-use plait_proto::admin::{Backup, BackupPage, Fsck, FsckNews, Totals};
+use plait_proto::admin::{AdmitMounts, Backup, BackupPage, Fsck, FsckNews, Totals};
 use plait_proto::{Call, FsError, FsId, FsResult};
 use tokio::sync::{Mutex, Semaphore, SemaphorePermit, mpsc};
 
@@ -144,6 +144,10 @@ impl Admin {
         mut hear: impl FnMut(FsckNews) -> Result<(), E>,
     ) -> Result<Totals, E> {
         self.attend(&fsck, |news, _| hear(news)).await
+    }
+
+    pub async fn admit_mounts(self) -> Result<(), CallError> {
+        self.mds.call(&AdmitMounts).await
     }
 
     /// Takes a backup, and gives its bytes to `write`. An error from that ends it.

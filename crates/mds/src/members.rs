@@ -72,6 +72,7 @@ impl Mds {
                     return self.evict(state, &[session]).and(Err(FsError::Evicted));
                 }
                 Some(session) => session,
+                None if state.refuses_mounts()? => return Err(FsError::Restored),
                 None => {
                     let predecessors = state.sessions.predecessors(&call.seat);
                     self.evict(state, &predecessors)?;
@@ -205,6 +206,7 @@ impl Mds {
             clients: clients.take_while(fits).collect(),
             client_count: state.sessions.all.len() as u64,
             suspects: state.tables.suspects.len() as u64,
+            restored: state.refuses_mounts() == Ok(true),
         }
     }
 }

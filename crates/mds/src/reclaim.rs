@@ -13,7 +13,7 @@ use tokio::sync::Semaphore;
 use tokio::time::sleep;
 
 use crate::objects::Job;
-use crate::records::{Garbage, InlineData, Inode, Phase, Suspicion, Xattr};
+use crate::records::{Garbage, InlineData, Inode, Phase, Suspicion, Xattr, legible};
 use crate::state::{Mds, State};
 use crate::tables::{Backlog, Txn};
 
@@ -66,8 +66,8 @@ impl State {
                 _ => {}
             }
             if attr.xattr_bytes > 0 {
-                for item in self.tables.store.range::<Xattr, _, _>(&ino, &ino) {
-                    txn.delete::<Xattr>(&self.tables.alarm.check(item)?.0);
+                for key in self.tables.store.keys::<Xattr, _>(&ino) {
+                    txn.delete::<Xattr>(&self.tables.alarm.check(key)?);
                 }
             }
             txn.delete_inode(ino);
@@ -195,7 +195,11 @@ impl Mds {
         from: (Ino, Generation),
     ) -> FsResult<Option<(Ino, Generation)>> {
         let store = self.store.clone();
-        let scan = move || store.range::<Garbage, _, _>(&(), &from).take(GARBAGE_ROUND).collect();
+        let scan = move || {
+            // A damaged record is for fsck to report, and must not hold up the others.
+            let records = store.range::<Garbage, _, _>(&(), &from);
+            records.filter_map(|item| legible(item).transpose()).take(GARBAGE_ROUND).collect()
+        };
         let found = plait_host::offload(scan).await.unwrap_or(Ok(Vec::new()));
         let mut garbage: Vec<((Ino, Generation), Garbage)> = self.alarm.check(found)?;
         let Some(&((ino, Generation(last)), _)) = garbage.last() else { return Ok(None) };

@@ -209,9 +209,20 @@ pub(crate) fn decode<R: Record>(key: &[u8], value: &[u8]) -> StoreResult<R> {
     }
 }
 
+/// Tells a record that cannot be decoded, which is `None`, from a store that cannot be read.
+pub(crate) fn legible<T>(read: StoreResult<T>) -> StoreResult<Option<T>> {
+    match read {
+        Err(StoreError::Damaged(_) | StoreError::TooNew(..)) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+fn decode_key<R: Record>(key: &[u8]) -> StoreResult<R::Key> {
+    key.get(1..).and_then(|mut numbers| R::Key::read(&mut numbers)).ok_or_else(|| damaged(key))
+}
+
 fn decode_pair<R: Record>(key: &[u8], value: &[u8]) -> StoreResult<(R::Key, R)> {
-    let parsed = key.get(1..).and_then(|mut numbers| R::Key::read(&mut numbers));
-    Ok((parsed.ok_or_else(|| damaged(key))?, decode(key, value)?))
+    Ok((decode_key::<R>(key)?, decode(key, value)?))
 }
 
 type Respell = fn(&[u8], &[u8]) -> StoreResult<Batch>;
@@ -251,6 +262,14 @@ impl Store {
             let (key, value) = item?;
             decode_pair(&key, &value)
         })
+    }
+
+    /// The keys that begin with `prefix`, whether or not their records can be decoded.
+    pub(crate) fn keys<R: Record, P: Key>(
+        &self,
+        prefix: &P,
+    ) -> impl Iterator<Item = StoreResult<R::Key>> + use<R, P> {
+        self.scan(R::TABLE, &key_of::<R>(prefix), &[]).map(|item| decode_key::<R>(&item?.0))
     }
 
     pub(crate) fn all<R: Record>(&self) -> impl Iterator<Item = StoreResult<(R::Key, R)>> + use<R> {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use plait_host::Instant;
 use plait_net::{Connection, Request, Role, Service};
-use plait_proto::admin::{Backup, Fsck};
+use plait_proto::admin::{AdmitMounts, Backup, Fsck};
 use plait_proto::cluster::{GetRoster, GetStatus, GetTargets, Register, Report};
 use plait_proto::mds::{
     Acquire, Attach, CancelLock, Change, Detach, FlockClosing, GetAttr, GetXattr, Heartbeat, List,
@@ -114,7 +114,7 @@ impl Mds {
                 })
             }
 
-            Register::OP | Report::OP | GetRoster::OP | Fsck::OP | Backup::OP
+            Register::OP | Report::OP | GetRoster::OP | Fsck::OP | Backup::OP | AdmitMounts::OP
                 if connection.role() != Role::Admin =>
             {
                 request.fail(FsError::AdminOnly);
@@ -122,6 +122,7 @@ impl Mds {
             // Boxed, or every request would carry the room that these need.
             Fsck::OP => answer(request, |call| Box::pin(mds.fsck(connection, call))).await,
             Backup::OP => answer(request, |Backup| Box::pin(mds.backup(connection))).await,
+            AdmitMounts::OP => answer(request, |AdmitMounts| mds.admit_mounts()).await,
             Register::OP => answer(request, |call| mds.register(connection, call)).await,
             Report::OP => answer::<Report, _>(request, async |c| mds.report(connection, &c)).await,
             GetRoster::OP => answer(request, async |GetRoster| Ok(mds.lock().roster())).await,

@@ -16,6 +16,7 @@ calls! {
     // To the MDS.
     500: Fsck => Totals;
     501: Backup => ();
+    502: AdmitMounts => ();
     // From the MDS, to whoever asked for those.
     520: FsckNews => ();
     521: BackupPage => ();
@@ -38,13 +39,19 @@ pub struct Totals {
     pub inodes: u64,
     pub names: u64,
     pub objects: u64,
-    /// Files whose objects were not checked, because they were being written.
+    /// Files whose objects were not checked, because they were being written or had not settled.
     pub files_in_use: u64,
     pub findings: u64,
     pub repaired: u64,
     /// Targets that did not answer.
     pub unchecked: Vec<TargetId>,
+    /// The store was restored, and still refuses mounts.
+    pub restored: bool,
 }
+
+/// Lets mounts use a restored store that no repair has been through.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AdmitMounts;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -138,6 +145,8 @@ pub enum Problem {
         target: TargetId,
         object: ObjectId,
         length: Mismatch,
+        /// The file is whole up to this size, and can be cut there.
+        intact: Option<u64>,
     },
     UnreadableObject {
         target: TargetId,
@@ -189,15 +198,17 @@ pub enum Remedy {
     Repaired,
     /// Repaired, and what was lost is now at this path.
     Saved(ByteBuf),
-    /// Left alone, because the file is being written.
+    /// Left alone, because the file is being written, is not settled, or has a target down.
     InUse,
     Unmendable,
     Failed(FsError),
+    /// An orphan is now the file at this path, and has this id.
+    Adopted(ByteBuf, ObjectId),
 }
 
 impl Remedy {
     pub fn is_repair(&self) -> bool {
-        matches!(self, Self::Repaired | Self::Saved(_))
+        matches!(self, Self::Repaired | Self::Saved(_) | Self::Adopted(..))
     }
 }
 

@@ -143,6 +143,8 @@ pub struct Status {
     pub client_count: u64,
     /// Inodes that may have lost changes.
     pub suspects: u64,
+    /// Mounts are refused, because the store was restored and has not been repaired.
+    pub restored: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

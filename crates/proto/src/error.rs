@@ -93,6 +93,11 @@ pub enum FsError {
     Replaced(TargetId),
     #[error("a server lost power, or its disk failed, before it had synced some changes")]
     ChangesLost,
+    #[error(
+        "the metadata was restored from a backup, so mounts are refused until `plait fsck --repair` \
+         has checked every file"
+    )]
+    Restored,
 }
 
 impl FsError {
@@ -137,7 +142,8 @@ impl FsError {
             | Self::TargetIndexTaken(_)
             | Self::TargetServedElsewhere(_)
             | Self::Replaced(_)
-            | Self::ChangesLost => libc::EIO,
+            | Self::ChangesLost
+            | Self::Restored => libc::EIO,
         }
     }
 }

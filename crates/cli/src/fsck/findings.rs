@@ -56,7 +56,7 @@ fn figures(problem: &Problem) -> Figures {
             of_object(target, object, 0, length)
         }
         Problem::MissingObject { target, object, length } => of_object(target, object, length, 0),
-        Problem::ShortObject { target, object, length } => {
+        Problem::ShortObject { target, object, length, .. } => {
             of_object(target, object, length.recorded, length.found)
         }
         Problem::UnreadableObject { target, object } => {
@@ -94,7 +94,7 @@ fn describe(problem: &Problem) -> (&'static str, String) {
         Problem::MissingObject { target, object, length } => {
             ("missing_object", format!("{} is missing, and had {length} bytes", at(target, object)))
         }
-        Problem::ShortObject { target, object, length: Mismatch { recorded, found } } => (
+        Problem::ShortObject { target, object, length: Mismatch { recorded, found }, .. } => (
             "short_object",
             format!("{} has {found} bytes, and had {recorded}", at(target, object)),
         ),
@@ -134,32 +134,49 @@ fn describe(problem: &Problem) -> (&'static str, String) {
 }
 
 /// For what `--repair` cannot mend.
-fn advice(problem: &Problem) -> &'static str {
-    match problem {
+fn advice(problem: &Problem) -> String {
+    String::from(match problem {
+        Problem::ShortObject { intact: Some(size), .. } => {
+            return format!(
+                "that part reads as EIO; put the object back, or truncate the file to the {size} \
+                 bytes that come before the loss"
+            );
+        }
+        Problem::UnrecordedObject { .. } => {
+            "the file has changed since the restore, so this may have been cut off; move it away"
+        }
         Problem::MissingObject { .. } | Problem::ShortObject { .. } => {
             "that part reads as EIO; put the object back, or remove the file"
         }
         Problem::StrayFiles { .. } => "move them away",
         Problem::DamagedRecord { .. } => "check the disk, and restore the metadata",
         _ => "check the disk",
-    }
+    })
 }
 
 impl From<Finding> for Report {
     fn from(Finding { ino, paths, problem, remedy }: Finding) -> Self {
-        let saved_as = if let Remedy::Saved(to) = &remedy { Some(path(to)) } else { None };
+        let (kind, mut message) = describe(&problem);
+        let saved_as = match &remedy {
+            Remedy::Saved(to) | Remedy::Adopted(to, _) => Some(path(to)),
+            _ => None,
+        };
+        if let Remedy::Adopted(_, object) = remedy {
+            message += &format!("; it is now {}", file_of(object));
+        }
         let (remedy, outcome) = match remedy {
             Remedy::Reported => ("reported", String::new()),
             Remedy::Repaired if problem == Problem::Suspect => {
                 ("repaired", " (acknowledged)".into())
             }
             Remedy::Repaired => ("repaired", " (repaired)".into()),
-            Remedy::Saved(to) => ("saved", format!(" (saved as {})", path(&to))),
-            Remedy::InUse => ("in_use", " (not repaired: it is being written)".into()),
+            Remedy::Saved(to) | Remedy::Adopted(to, _) => {
+                ("saved", format!(" (saved as {})", path(&to)))
+            }
+            Remedy::InUse => ("in_use", " (not repaired: it is in use, or not at rest)".into()),
             Remedy::Unmendable => ("unmendable", format!(" (not repaired: {})", advice(&problem))),
             Remedy::Failed(error) => ("failed", format!(" (the repair failed: {error})")),
         };
-        let (kind, message) = describe(&problem);
         let (inode, paths) = (ino.map(|ino| ino.0), paths.iter().map(|p| path(p)).collect());
         Self { kind, inode, paths, figures: figures(&problem), message, remedy, saved_as, outcome }
     }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use plait_mds::Admin;
 use plait_net::Network;
+use plait_proto::FsError;
 use plait_proto::admin::{Fsck, FsckNews, Progress, Stage, Totals, Verdict};
 use serde_json::json;
 
@@ -25,6 +26,9 @@ pub(crate) struct Args {
     /// Repair what is found, without destroying any data [default: only report]
     #[arg(long)]
     repair: bool,
+    /// Check nothing, and admit mounts to a restored filesystem that has not been repaired
+    #[arg(long, conflicts_with_all = ["repair", "json"])]
+    admit_mounts: bool,
     /// How long to wait for a target that is down, and for closed files to settle
     #[arg(long, value_name = "DURATION", value_parser = units::duration, default_value = "10s")]
     patience: Duration,
@@ -45,6 +49,10 @@ pub(crate) async fn connect(config: &Config) -> Result<Admin> {
 }
 
 pub(crate) fn run(args: &Args, config: &Config) -> Result<()> {
+    if args.admit_mounts {
+        daemon::block_on(async { Ok(connect(config).await?.admit_mounts().await?) })?;
+        return output::print("mounts are admitted; nothing was checked\n");
+    }
     let mut meter = Meter::new();
     let mut separator = "{\n\"findings\": [\n";
     let hear = |news| match news {
@@ -75,6 +83,7 @@ pub(crate) fn run(args: &Args, config: &Config) -> Result<()> {
             "files_in_use": totals.files_in_use,
             "repaired": totals.repaired,
             "unchecked_targets": totals.unchecked,
+            "restored": totals.restored,
         }))?;
         let opening = if totals.findings == 0 { separator } else { "\n" };
         output::print(&format!("{opening}],{}\n", summary.trim_start_matches('{')))?;
@@ -91,13 +100,17 @@ pub(crate) fn run(args: &Args, config: &Config) -> Result<()> {
 }
 
 fn summary(totals: &Totals, repair: bool) -> String {
-    let Totals { inodes, names, objects, files_in_use, findings, repaired, unchecked } = totals;
+    let Totals { inodes, names, objects, files_in_use, findings, repaired, unchecked, restored } =
+        totals;
     let mut text = format!("checked inodes: {inodes}, names: {names}, objects: {objects}\n");
     if *files_in_use > 0 {
-        text += &format!("files being written, whose objects were left alone: {files_in_use}\n");
+        text += &format!("files being written, which were not checked in full: {files_in_use}\n");
     }
     for target in unchecked {
         text += &format!("target {target} is down or failing, and was not checked\n");
+    }
+    if *restored {
+        text += &format!("{}\n", FsError::Restored);
     }
     let counts = format!("{findings} found, {repaired} repaired");
     text + &match totals.verdict() {

@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use plait_net::{NetConfig, Network, Transport};
-use plait_proto::cluster::{GetTargets, TargetInfo, Wire};
+use plait_proto::FsError;
+use plait_proto::cluster::{GetStatus, GetTargets, TargetInfo, Wire};
 use serde_json::json;
 use toml_edit::Value;
 
@@ -28,6 +29,7 @@ const DEFAULT_MOUNTS: u16 = 1;
 const MAX_PARTS: i64 = 256;
 /// Object servers redial a restarted MDS several times a second.
 const REJOIN_TIMEOUT: Duration = Duration::from_secs(30);
+const STATUS_TIMEOUT: Duration = Duration::from_secs(5);
 const REJOIN_LOOK_EVERY: Duration = Duration::from_millis(10);
 
 #[derive(clap::Args)]
@@ -77,6 +79,9 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let (mds, wires) = result.inspect_err(|_| {
         cluster.stop_all(&started, STOP_TIMEOUT).iter().for_each(output::complain);
     })?;
+    let Some(wires) = wires else {
+        bail!("the servers are running, but {}; then run `plait up` again", FsError::Restored);
+    };
 
     let state = |part| if started.contains(&part) { "started" } else { "running" };
     if args.json {
@@ -170,6 +175,9 @@ fn provide(cluster: &Cluster, args: &Args) -> Result<Config> {
     Config::load(&path)
 }
 
+/// How each mount reaches the MDS; `None` if the MDS refuses mounts.
+type Wires = Option<Vec<Option<Wire>>>;
+
 struct Starter<'a> {
     cluster: &'a Cluster,
     /// What to stop again if the rest fails.
@@ -184,12 +192,7 @@ impl Starter<'_> {
     }
 
     /// Returns the address of the MDS, and how each mount reaches it.
-    fn start_all(
-        &self,
-        args: &Args,
-        config: &Config,
-        made: &Up,
-    ) -> Result<(SocketAddr, Vec<Option<Wire>>)> {
+    fn start_all(&self, args: &Args, config: &Config, made: &Up) -> Result<(SocketAddr, Wires)> {
         let cluster = self.cluster;
         let recorded = Launch::recorded(config)?;
         let mut launch = Launch::recorded(config)?;
@@ -224,7 +227,7 @@ impl Starter<'_> {
         running: &[Part],
         config: &Config,
         made: &Up,
-    ) -> Result<(SocketAddr, Vec<Option<Wire>>)> {
+    ) -> Result<(SocketAddr, Wires)> {
         let mut rejoining = Vec::new();
         // In turn, so that oss0 gets the first index and oss1 the second.
         for (n, port) in made.oss_ports.iter().enumerate() {
@@ -237,9 +240,13 @@ impl Starter<'_> {
         if !rejoining.is_empty() {
             daemon::block_on(await_rejoin(config, &rejoining))?;
         }
+        // The servers must stay up for the repair, which a failure here would prevent.
+        if made.mounts > 0 && daemon::block_on(refuses_mounts(config))? {
+            return Ok((launch.mds, None));
+        }
         // Together: a restarted MDS serves none until each earlier client has a successor.
         let wires = each(mounts(made), |part| self.provide_mount(part, launch));
-        Ok((launch.mds, wires.into_iter().collect::<Result<_>>()?))
+        Ok((launch.mds, Some(wires.into_iter().collect::<Result<_>>()?)))
     }
 
     fn provide_mount(&self, part: Part, launch: &Launch) -> Result<Option<Wire>> {
@@ -283,6 +290,13 @@ fn remember(cluster: &Cluster, now: &Launch, before: &Launch) -> Result<()> {
         changes.push(("oss", "listen", list(SocketAddr::new(now.mds.ip(), 0))));
     }
     record::set(&cluster.config(), &changes)
+}
+
+/// An MDS that does not say is left for the mounts to complain about.
+async fn refuses_mounts(config: &Config) -> Result<bool> {
+    let ask = async { status::connect(config).await.ok()?.call(&GetStatus).await.ok() };
+    let status = tokio::time::timeout(STATUS_TIMEOUT, ask).await.ok().flatten();
+    Ok(status.is_some_and(|status| status.restored))
 }
 
 /// Waits until the object servers that outlived the MDS are back with it, so that new files

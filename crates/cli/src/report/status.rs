@@ -40,6 +40,7 @@ struct Report {
     clients: Vec<Client>,
     client_count: u64,
     suspects: u64,
+    restored: bool,
 }
 
 #[derive(Serialize)]
@@ -131,6 +132,7 @@ impl From<Status> for Report {
             clients: clients.collect(),
             client_count: status.client_count,
             suspects: status.suspects,
+            restored: status.restored,
         }
     }
 }
@@ -175,6 +177,10 @@ impl Report {
                 "suspect files: {count}; a server may have lost changes to them; see `plait fsck`\n"
             ),
         };
-        format!("filesystem {}\n{suspects}\n{tables}{more}", self.filesystem)
+        let restored = match self.restored {
+            true => format!("{}\n", plait_proto::FsError::Restored),
+            false => String::new(),
+        };
+        format!("filesystem {}\n{restored}{suspects}\n{tables}{more}", self.filesystem)
     }
 }

@@ -1,6 +1,7 @@
 //! Backups of the metadata: taking one while serving, and making a store from one.
 
 mod format;
+mod gate;
 mod ids;
 mod restore;
 

@@ -8,7 +8,7 @@ use std::path::Path;
 use plait_disk::{Disk, Home, HomeError, Mark, Purpose};
 use plait_proto::Ino;
 
-use super::{Condition, Decoder, FormatError, Head, Item, ids, now};
+use super::{Condition, Decoder, FormatError, Head, Item, gate, ids, now};
 use crate::Label;
 use crate::records::{
     self, Count, Dirent, InlineData, Inode, Phase, Record, Suspect, Suspicion, Target, Unsettled,
@@ -89,7 +89,8 @@ fn fill(backup: Decoder<impl Read>, dir: &Path) -> Result<u64, RestoreError> {
         loader.add(item?)?;
     }
     let files = loader.files;
-    for (counter, count) in counters(&loader.head)?.into_iter().chain([(FILES, files)]) {
+    for (counter, count) in counters(&loader.head)?.into_iter().chain([(FILES, files), gate::SHUT])
+    {
         loader.put(&counter, &Count(count))?;
     }
     loader.flush()?;

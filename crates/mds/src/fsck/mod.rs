@@ -17,15 +17,15 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use plait_host::Instant;
 use plait_net::Connection;
-use plait_proto::admin::{Finding, Fsck, FsckNews, Problem, Progress, Stage, Totals};
-use plait_proto::{FsError, FsResult, Ino, TargetId};
+use plait_proto::admin::{Finding, Fsck, FsckNews, Problem, Progress, Remedy, Stage, Totals};
+use plait_proto::{Attr, FsError, FsResult, Ino, Stamp, TargetId};
 use tokio::time::sleep;
 
 use self::census::{Census, Link, mismatch};
 use crate::admin::{Pager, off_lock};
-use crate::records::{Dirent, InlineData, Inode, Suspect};
+use crate::records::{Dirent, Garbage, InlineData, Inode, Phase, Record, Suspect, Xattr, legible};
 use crate::state::Mds;
-use crate::store::{Store, StoreError, StoreResult};
+use crate::store::Store;
 
 const TICK: Duration = Duration::from_millis(100);
 const MAX_PATIENCE: Duration = Duration::from_secs(3600);
@@ -43,11 +43,29 @@ struct Clue {
     problem: Problem,
     /// Names that must still be as they were. The first is the one that it is about.
     links: Vec<Link>,
+    /// The file as it was then, where its repair depends on that.
+    seen: Option<Seen>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Seen {
+    version: Stamp,
+    size: u64,
+}
+
+impl Seen {
+    fn of(attr: &Attr) -> Option<Self> {
+        attr.file().map(|file| Self { version: file.data_version, size: attr.size })
+    }
+}
+
+fn is_settled(inode: &Inode) -> bool {
+    inode.phase == Phase::Settled && !inode.must_cut
 }
 
 impl Clue {
     fn new(ino: impl Into<Option<Ino>>, problem: Problem) -> Self {
-        Self { ino: ino.into(), problem, links: Vec::new() }
+        Self { ino: ino.into(), problem, links: Vec::new(), seen: None }
     }
 
     fn damaged(ino: Option<Ino>, key: &[u8]) -> Self {
@@ -63,6 +81,8 @@ struct Check<'a> {
     census: Arc<Census>,
     clues: Vec<Clue>,
     totals: Totals,
+    /// A file still has data past its size, which a later repair can take in.
+    unextended: bool,
     /// Targets that have failed to answer, and are not asked again.
     unchecked: Mutex<BTreeSet<TargetId>>,
 }
@@ -73,14 +93,6 @@ async fn tell(caller: &Connection, news: FsckNews) -> FsResult<()> {
 
 async fn progress(caller: &Connection, stage: Stage, done: u64, total: u64) -> FsResult<()> {
     tell(caller, FsckNews::Progress(Progress { stage, done, total })).await
-}
-
-/// Tells a record that cannot be decoded, which is `None`, from a store that cannot be read.
-fn legible<T>(read: StoreResult<T>) -> StoreResult<Option<T>> {
-    match read {
-        Err(StoreError::Damaged(_) | StoreError::TooNew(..)) => Ok(None),
-        other => other.map(Some),
-    }
 }
 
 impl Mds {
@@ -107,15 +119,23 @@ impl Mds {
             census: Arc::default(),
             clues: Vec::new(),
             totals: Totals::default(),
+            unextended: false,
             unchecked: Mutex::new(down),
         };
         check.names(files).await?;
         check.small_files().await?;
+        check.decodable::<Xattr>(|(ino, _)| Some(ino)).await?;
+        check.decodable::<Garbage>(|_| None).await?;
         check.suspects().await?;
         check.files().await?;
         check.objects().await?;
         check.conclude().await?;
-        Ok(Totals { unchecked: Vec::from_iter(check.unchecked.into_inner()), ..check.totals })
+        let unchecked = Vec::from_iter(check.unchecked.into_inner());
+        let skipped = check.totals.files_in_use > 0 || check.unextended;
+        if call.repair && unchecked.is_empty() && !skipped {
+            self.admit_mounts().await?;
+        }
+        Ok(Totals { unchecked, restored: self.lock().refuses_mounts()?, ..check.totals })
     }
 
     /// Gives targets time to come back, and closed files time to settle, so that they can be
@@ -217,11 +237,33 @@ impl Check<'_> {
         Ok(())
     }
 
+    /// For records that nothing else here reads.
+    async fn decodable<R: Record + 'static>(
+        &mut self,
+        owner: fn(R::Key) -> Option<Ino>,
+    ) -> FsResult<()> {
+        let mut pager = Pager::<R>::new(&self.snapshot);
+        while pager.has_more() {
+            let page = pager.page(Vec::new(), move |clues, raw| {
+                if raw.parse().is_err() {
+                    clues.push(Clue::damaged(raw.parse_key().and_then(owner), raw.key));
+                }
+                Ok(true)
+            });
+            self.note(page.await?).await?;
+        }
+        Ok(())
+    }
+
     async fn suspects(&mut self) -> FsResult<()> {
         let mut pager = Pager::<Suspect>::new(&self.snapshot);
         while pager.has_more() {
-            let page = pager.page(Vec::new(), |clues, raw| {
-                clues.push(Clue::new(raw.parse()?.0, Problem::Suspect));
+            let snapshot = self.snapshot.clone();
+            let page = pager.page(Vec::new(), move |clues, raw| {
+                let ino = raw.parse()?.0;
+                let settled = legible(snapshot.read::<Inode>(&ino))?.flatten().filter(is_settled);
+                let seen = settled.and_then(|inode| Seen::of(&inode.attr));
+                clues.push(Clue { seen, ..Clue::new(ino, Problem::Suspect) });
                 Ok(true)
             });
             self.note(page.await?).await?;
@@ -246,6 +288,12 @@ impl Check<'_> {
         let links = self.find_links(&clues).await?;
         let mut done = 0;
         for round in clues.chunks(FINDINGS_PER_CALL) {
+            let paths = self.paths(round, &links).await?;
+            for (clue, paths) in round.iter().zip(&paths).filter(|_| self.call.repair) {
+                // Once it is repaired, no later check would say this again.
+                let path = paths.first().map_or(&[][..], |path| path).escape_ascii();
+                tracing::warn!(ino = ?clue.ino, %path, "fsck is about to treat {:?}", clue.problem);
+            }
             let mut remedies = Vec::new();
             // Orphans wait for syncs, which they can share. The others depend on their order.
             let is_orphan = |clue: &Clue| matches!(clue.problem, Problem::OrphanObject { .. });
@@ -254,19 +302,17 @@ impl Check<'_> {
                 remedies.extend(join_all(treatments).await);
             }
             let mut findings = Vec::new();
-            for ((clue, paths), remedy) in
-                round.iter().zip(self.paths(round, &links).await?).zip(remedies)
-            {
+            for ((clue, paths), remedy) in round.iter().zip(paths).zip(remedies) {
                 let Some(remedy) = remedy else { continue };
                 let finding =
                     Finding { ino: clue.ino, paths, problem: clue.problem.clone(), remedy };
                 self.totals.findings += 1;
                 if finding.remedy.is_repair() {
                     self.totals.repaired += 1;
-                    // The caller may be gone, and no later check would say this again.
-                    let path = finding.paths.first().map_or(&[][..], |path| path).escape_ascii();
-                    tracing::warn!(ino = ?clue.ino, %path, "fsck repaired {:?}", clue.problem);
+                    tracing::warn!(ino = ?clue.ino, "fsck repaired {:?}", clue.problem);
                 }
+                self.unextended |= matches!(finding.remedy, Remedy::InUse | Remedy::Failed(_))
+                    && matches!(clue.problem, Problem::Size(_) | Problem::UnrecordedObject { .. });
                 findings.push(finding);
             }
             if self.call.repair {

@@ -8,14 +8,14 @@ use plait_host::Instant;
 use plait_net::CallError;
 use plait_proto::admin::{ListObjects, ListPlace, Mismatch, ProbeObjects, Probed, Problem, Stage};
 use plait_proto::oss::{MAX_ITEMS, Pass};
-use plait_proto::{Attr, Call, FsError, FsResult, Lease, ObjectId, TargetId};
+use plait_proto::{Attr, Call, FsError, FsResult, Lease, ObjectId, Stripe, TargetId};
 use tokio::task::yield_now;
 use tokio::time::{sleep, timeout};
 
 use super::census::mismatch;
-use super::{Check, Clue, ROUND, TICK, legible, progress};
+use super::{Check, Clue, ROUND, Seen, TICK, is_settled, progress};
 use crate::admin::{Pager, off_lock};
-use crate::records::{Garbage, Inode, Phase};
+use crate::records::{Garbage, Inode, legible};
 use crate::state::State;
 use crate::store::{Store, StoreResult};
 
@@ -27,12 +27,11 @@ const PAGE_OBJECTS: usize = 16_384;
 /// Objects on a target that did not answer are left out.
 type Lengths = BTreeMap<(TargetId, ObjectId), Probed>;
 
-/// The files at rest among a page of inodes.
+/// The files with objects among a page of inodes.
 #[derive(Default)]
 struct Page {
-    files: Vec<Attr>,
+    files: Vec<Inode>,
     objects: Vec<(TargetId, ObjectId)>,
-    in_use: u64,
 }
 
 /// What the metadata says of an object that exists.
@@ -40,7 +39,7 @@ struct Page {
 enum Claim {
     /// It is a file's, or awaits reclaim, or a record that would say is damaged.
     Known,
-    Unrecorded,
+    Unrecorded(Option<Seen>),
     Orphan,
 }
 
@@ -52,18 +51,39 @@ fn claim(store: &Store, target: TargetId, id: ObjectId) -> StoreResult<Claim> {
         && part.targets.get(usize::from(id.stripe.index)) == Some(&target)
     {
         let reached = id.stripe.component < objects.components;
-        return Ok(if reached { Claim::Known } else { Claim::Unrecorded });
+        let seen = inode.as_ref().and_then(|inode| Seen::of(&inode.attr));
+        return Ok(if reached { Claim::Known } else { Claim::Unrecorded(seen) });
     }
     let garbage = legible(store.read::<Garbage>(&(id.ino, id.generation)))?;
     Ok(if matches!(garbage, Some(None)) { Claim::Orphan } else { Claim::Known })
 }
 
-fn is_settled(inode: &Inode) -> bool {
-    inode.phase == Phase::Settled && !inode.must_cut
+/// The greatest size up to `most` at which a file needs no more than `length` of this object.
+fn size_within(stripe: Stripe, length: u64, most: u64) -> u64 {
+    let raise = |size: u64, bit: u32| match size | (1 << bit) {
+        more if more <= most && stripe.length_at(more) <= length => more,
+        _ => size,
+    };
+    (0..u64::BITS).rev().fold(0, raise)
 }
 
-/// Where a settled file and its objects disagree.
-fn judge(attr: &Attr, lengths: &Lengths) -> Vec<Problem> {
+/// How much of a file lies before the first synced byte that it has lost.
+fn intact_bytes(attr: &Attr, lengths: &Lengths) -> Option<u64> {
+    let objects = attr.objects()?;
+    attr.stripes().try_fold(attr.size, |size, stripe| {
+        let wanted = objects.locate(attr.ino, stripe);
+        let found = match *lengths.get(&(wanted.target, wanted.id))? {
+            Probed::Unreadable => return None,
+            Probed::Missing => 0,
+            Probed::Length(found) => found,
+        };
+        Some(if found < wanted.min_length { size_within(stripe, found, size) } else { size })
+    })
+}
+
+/// Where a file and its objects disagree.
+fn judge(inode: &Inode, lengths: &Lengths) -> Vec<Problem> {
+    let attr = &inode.attr;
     let Some(objects) = attr.objects() else { return Vec::new() };
     let (mut problems, mut size) = (Vec::new(), attr.size);
     for stripe in attr.stripes() {
@@ -76,7 +96,9 @@ fn judge(attr: &Attr, lengths: &Lengths) -> Vec<Problem> {
             }
             Some(Probed::Length(found)) if found < recorded => {
                 let length = Mismatch { recorded, found };
-                problems.push(Problem::ShortObject { target, object, length });
+                // One that is not settled may have to be measured before it can be cut.
+                let intact = intact_bytes(attr, lengths).filter(|_| is_settled(inode));
+                problems.push(Problem::ShortObject { target, object, length, intact });
             }
             Some(Probed::Length(found)) => size = size.max(stripe.file_size(found)),
             _ => {}
@@ -87,13 +109,19 @@ fn judge(attr: &Attr, lengths: &Lengths) -> Vec<Problem> {
 }
 
 impl State {
-    /// Whether nothing can have touched the objects of a file since it was settled as `then`.
-    fn has_rested(&self, then: &Attr) -> bool {
+    /// Whether nobody can have written or shrunk a file since it was as `then`.
+    fn has_rested(&self, then: &Inode) -> bool {
+        let (settled, then) = (is_settled(then), &then.attr);
         let version = |attr: &Attr| attr.file().map(|file| file.data_version);
-        let same = |now: Inode| is_settled(&now) && version(&now.attr) == version(then);
+        let same =
+            |now: Inode| (is_settled(&now) || !settled) && version(&now.attr) == version(then);
         !self.leases.kind(then.ino).is_some_and(Lease::writes)
             && self.tables.read(&then.ino).is_ok_and(|now| now.is_some_and(same))
     }
+}
+
+fn is_passing(error: &FsError) -> bool {
+    matches!(error, FsError::Busy | FsError::UnknownTarget(_))
 }
 
 impl Check<'_> {
@@ -103,20 +131,34 @@ impl Check<'_> {
         target: TargetId,
         call: impl Fn(Pass) -> C,
     ) -> Option<C::Reply> {
+        let refused = |error| {
+            tracing::warn!("fsck goes on without target {target}: {error}");
+            self.unchecked.lock().insert(target);
+        };
+        self.request(target, call).await?.map_err(refused).ok()
+    }
+
+    /// As [`Self::ask`], but a refusal counts as an answer.
+    pub(super) async fn request<C: Call>(
+        &self,
+        target: TargetId,
+        call: impl Fn(Pass) -> C,
+    ) -> Option<FsResult<C::Reply>> {
         let deadline = Instant::now() + self.call.patience;
         while !self.unchecked.lock().contains(&target) && !self.caller.is_closed() {
             let call = call(self.mds.lock().pass);
             let error = match timeout(CALL_DEADLINE, self.mds.servers.try_call(target, &call)).await
             {
-                Ok(Ok(reply)) => return Some(reply),
+                Ok(Ok(reply)) => return Some(Ok(reply)),
+                Ok(Err(CallError::Remote(error))) if !is_passing(&error) => {
+                    return Some(Err(error));
+                }
                 Ok(Err(error)) => error,
                 Err(_) => FsError::Disk.into(),
             };
-            let passing = matches!(
-                error,
-                CallError::Link(_) | CallError::Remote(FsError::Busy | FsError::UnknownTarget(_))
-            );
-            if !passing || Instant::now() >= deadline {
+            if matches!(&error, CallError::Remote(error) if !is_passing(error))
+                || Instant::now() >= deadline
+            {
                 tracing::warn!("fsck goes on without target {target}: {error}");
                 break;
             }
@@ -147,30 +189,30 @@ impl Check<'_> {
         while pager.has_more() {
             let page = pager.page(Page::default(), |page, raw| {
                 let Ok((ino, inode)) = raw.parse() else { return Ok(true) };
-                match inode.attr.objects().filter(|_| inode.attr.nlink > 0) {
-                    Some(objects) if is_settled(&inode) => {
-                        let all = inode.attr.stripes().map(|stripe| objects.locate(ino, stripe));
-                        page.objects.extend(all.map(|object| (object.target, object.id)));
-                        page.files.push(inode.attr);
-                    }
-                    Some(_) => page.in_use += 1,
-                    None => {}
+                if let Some(objects) = inode.attr.objects().filter(|_| inode.attr.nlink > 0) {
+                    let all = inode.attr.stripes().map(|stripe| objects.locate(ino, stripe));
+                    page.objects.extend(all.map(|object| (object.target, object.id)));
+                    page.files.push(inode);
                 }
                 Ok(page.objects.len() < PAGE_OBJECTS)
             });
-            let Page { files, objects, in_use } = page.await?;
-            self.totals.files_in_use += in_use;
+            let Page { files, objects } = page.await?;
             let lengths = self.probe(objects).await;
             for round in files.chunks(ROUND) {
                 let mut clues = Vec::new();
-                for attr in round {
-                    match judge(attr, &lengths) {
-                        problems if problems.is_empty() => {}
-                        problems if self.mds.lock().has_rested(attr) => {
-                            clues.extend(problems.into_iter().map(|p| Clue::new(attr.ino, p)));
-                        }
-                        _ => self.totals.files_in_use += 1,
+                for inode in round {
+                    let mut problems = judge(inode, &lengths);
+                    let mut in_use = false;
+                    if !is_settled(inode) {
+                        // Its size proves nothing yet. With a lost object, it never will settle.
+                        let size = problems.pop_if(|last| matches!(last, Problem::Size(_)));
+                        in_use = size.is_some() || problems.is_empty();
                     }
+                    if !problems.is_empty() && !self.mds.lock().has_rested(inode) {
+                        (problems, in_use) = (Vec::new(), true);
+                    }
+                    self.totals.files_in_use += u64::from(in_use);
+                    clues.extend(problems.into_iter().map(|p| Clue::new(inode.attr.ino, p)));
                 }
                 self.note(clues).await?;
                 yield_now().await;
@@ -219,12 +261,13 @@ impl Check<'_> {
             let problem = match (*lengths.get(&(target, object))?, claim) {
                 (Probed::Missing, _) => return None,
                 (Probed::Unreadable, _) => Problem::UnreadableObject { target, object },
-                (Probed::Length(length), Claim::Unrecorded) => {
+                (Probed::Length(length), Claim::Unrecorded(_)) => {
                     Problem::UnrecordedObject { target, object, length }
                 }
                 (Probed::Length(length), _) => Problem::OrphanObject { target, object, length },
             };
-            Some(Clue::new(object.ino, problem))
+            let seen = if let Claim::Unrecorded(seen) = claim { seen } else { None };
+            Some(Clue { seen, ..Clue::new(object.ino, problem) })
         };
         Ok(lost.into_iter().filter_map(clue).collect())
     }

@@ -10,7 +10,7 @@ use plait_proto::{
     Ino, Layout, LayoutPlan, Lease, Name, ObjectId, Objects, TargetId, Timestamp,
 };
 
-use super::{Check, Clue, judge_inline};
+use super::{Check, Clue, Seen, is_settled, judge_inline};
 use crate::namespace::{count_entry, new_inode};
 use crate::records::{Count, Dirent, InlineData, Inode, Phase, Suspicion};
 use crate::state::{Context, Step};
@@ -42,6 +42,14 @@ fn directory(ino: Ino, parent: Ino, entries: u64, time: Timestamp) -> Inode {
     new_inode(ino, Body::Directory(body), 0o700, keeper(), time)
 }
 
+/// A file in lost+found that awaits an orphan.
+struct Room {
+    object: ObjectId,
+    place: Place,
+    path: Vec<u8>,
+    seen: Option<Seen>,
+}
+
 impl Check<'_> {
     /// `None` if it is no longer so.
     pub(super) async fn treat(&self, clue: &Clue) -> Option<Remedy> {
@@ -63,16 +71,22 @@ impl Check<'_> {
         if self.unchecked.lock().contains(&target) {
             return Err(FsError::UnknownTarget(target));
         }
-        let (to, remedy) = self.mds.run_own(|cx| cx.make_room_for(target, from)).await?;
+        let room = self.mds.run_own(|cx| cx.make_room_for(target, from)).await?;
+        let (to, path) = (room.object, room.path.escape_ascii().to_string());
+        tracing::warn!(%target, %path, "fsck is about to rename {from:?} to {to:?}");
         let moved = async {
             self.mds.sync().await?;
-            let moved = self.ask(target, |pass| MoveObject { pass, target, from, to }).await;
+            let moved = self.request(target, |pass| MoveObject { pass, target, from, to }).await;
             moved.ok_or(FsError::UnknownTarget(target))
         };
         let moved = moved.await;
         self.mds.lock().busy.remove(&to.ino);
         self.mds.freed.notify_waiters();
-        moved.map(|()| remedy)
+        if let Err(refusal) = moved? {
+            self.mds.run_own(|cx| cx.give_up(&room)).await?;
+            return Err(refusal);
+        }
+        Ok(Remedy::Adopted(room.path.into(), to))
     }
 }
 
@@ -87,7 +101,6 @@ impl Context<'_> {
         if !self.confirm(clue, inode.as_ref())? {
             return Ok(None);
         }
-        let written = |inode: &Inode| self.leases.kind(inode.attr.ino).is_some_and(Lease::writes);
         Ok(Some(match clue.problem {
             _ if !repair => Remedy::Reported,
             Problem::MissingObject { .. }
@@ -95,9 +108,38 @@ impl Context<'_> {
             | Problem::UnreadableObject { .. }
             | Problem::StrayFiles { .. }
             | Problem::DamagedRecord { .. } => Remedy::Unmendable,
-            _ if inode.as_ref().is_some_and(written) => Remedy::InUse,
+            // It may lie past where a user has cut the file.
+            Problem::UnrecordedObject { .. }
+                if clue.seen.map_or(Ok(false), |seen| self.is_since_restore(seen.version))? =>
+            {
+                Remedy::Unmendable
+            }
+            _ if inode.as_ref().is_some_and(|inode| self.must_wait(clue, inode)) => Remedy::InUse,
             _ => self.repair(clue, inode)?,
         }))
+    }
+
+    /// Whether a change to the inode could have to wait for a writer or an object server.
+    fn is_taken(&self, inode: &Inode) -> bool {
+        let attr = &inode.attr;
+        self.leases.kind(attr.ino).is_some_and(Lease::writes)
+            || self.busy.contains(&attr.ino)
+            || inode.must_cut
+            || attr.stripes().any(|stripe| !self.targets.is_up(stripe.target, self.now))
+    }
+
+    /// Whether the repair is for a later check.
+    fn must_wait(&self, clue: &Clue, inode: &Inode) -> bool {
+        let attr = &inode.attr;
+        self.is_taken(inode)
+            || match clue.problem {
+                // Only a file that has stayed settled has had its objects checked in full.
+                Problem::Suspect if attr.objects().is_some() => {
+                    !is_settled(inode) || clue.seen != Seen::of(attr)
+                }
+                Problem::UnrecordedObject { .. } => clue.seen.is_some_and(|s| attr.size < s.size),
+                _ => false,
+            }
     }
 
     fn confirm(&self, clue: &Clue, inode: Option<&Inode>) -> FsResult<bool> {
@@ -178,7 +220,8 @@ impl Context<'_> {
                 file.attr.size = *length;
                 txn.put(&file.attr.ino, &InlineData(self.stored_data(clue)?));
                 txn.delete::<InlineData>(&ino);
-                remedy = self.save(&mut txn, &format!("data-{ino}"), &mut file, &[])?;
+                let (_, path) = self.save(&mut txn, &format!("data-{ino}"), &mut file, &[])?;
+                remedy = Remedy::Saved(path.into());
                 txn.add(file);
             }
             (Problem::Nameless { .. } | Problem::Loop, Some(ino), Some(mut inode)) => {
@@ -191,7 +234,9 @@ impl Context<'_> {
                 if inode.attr.dir().is_none() {
                     inode.attr.nlink = 1;
                 }
-                remedy = self.save(&mut txn, &format!("inode-{ino}"), &mut inode, &changed)?;
+                let (_, path) =
+                    self.save(&mut txn, &format!("inode-{ino}"), &mut inode, &changed)?;
+                remedy = Remedy::Saved(path.into());
                 txn.update(inode);
             }
             (Problem::Suspect, _, Some(inode)) => {
@@ -220,7 +265,6 @@ impl Context<'_> {
             }
             (Problem::Parent(parent), Body::Directory(dir)) => dir.parent = Ino(parent.found),
             (problem, Body::File(file)) => {
-                self.idle_file(attr.ino)?;
                 if let Some(objects) = file.objects.as_mut().map(Arc::make_mut) {
                     if let Problem::UnrecordedObject { object, .. } = problem {
                         objects.components = objects.components.max(object.stripe.component + 1);
@@ -260,8 +304,8 @@ impl Context<'_> {
         Ok(new_inode(self.tables.new_ino()?, Body::File(body), 0o600, keeper(), self.time))
     }
 
-    /// Makes a busy file of one object on `target`, and returns the id of that object.
-    fn make_room_for(&mut self, target: TargetId, orphan: ObjectId) -> Step<(ObjectId, Remedy)> {
+    /// Makes a busy file of one object on `target`.
+    fn make_room_for(&mut self, target: TargetId, orphan: ObjectId) -> Step<Room> {
         let part = Component {
             end: EOF,
             stripe_bytes: DEFAULT_STRIPE_BYTES,
@@ -279,21 +323,45 @@ impl Context<'_> {
         let ObjectId { ino, generation, stripe } = orphan;
         let name = format!("object-{ino}-{generation}-{}-{}", stripe.component, stripe.index);
         let mut txn = Txn::default();
-        let remedy = self.save(&mut txn, &name, &mut file, &[])?;
+        let (place, path) = self.save(&mut txn, &name, &mut file, &[])?;
+        let seen = Seen::of(&file.attr);
         txn.add(file);
         self.tables.commit(txn)?;
         self.busy.insert(id.ino);
-        Ok((id, remedy))
+        Ok(Room { object: id, place, path, seen })
+    }
+
+    /// Removes the file of an orphan whose move was refused, unless someone has used it. It leaves
+    /// no garbage: if the object has moved after all, the next check finds it under its new id.
+    fn give_up(&mut self, room: &Room) -> Step<()> {
+        let unused = |file: &Inode| {
+            file.attr.ino == room.object.ino
+                && file.attr.nlink == 1
+                && Seen::of(&file.attr) == room.seen
+        };
+        let file = self.tables.child(&room.place)?.filter(unused);
+        let Some(mut file) = file.filter(|file| !self.is_taken(file)) else { return Ok(()) };
+        self.admit_change([room.place.dir, file.attr.ino])?;
+        let (mut txn, mut dir) = (Txn::default(), self.tables.directory(room.place.dir)?);
+        self.set_name(&mut txn, &room.place, None);
+        count_entry(&mut dir, &file, -1, self.time);
+        (file.attr.nlink, file.phase) = (0, Phase::Settled);
+        file.attr.file_mut().ok_or(FsError::Invalid)?.objects = None;
+        self.new_data_version(&mut file)?;
+        txn.update(dir);
+        txn.update(file);
+        Ok(self.tables.commit(txn)?)
     }
 
     /// Gives `inode` a name in lost+found, once that and the inodes `changed` are free of leases.
+    /// Returns the name, and its path.
     fn save(
         &mut self,
         txn: &mut Txn,
         base: &str,
         inode: &mut Inode,
         changed: &[Ino],
-    ) -> Step<Remedy> {
+    ) -> Step<(Place, Vec<u8>)> {
         let (top_name, mut dir) = self.lost_and_found()?;
         self.admit_change(changed.iter().copied().chain([dir.attr.ino]))?;
         for name in namesakes(base) {
@@ -306,7 +374,7 @@ impl Context<'_> {
                     body.parent = place.dir;
                 }
                 let path = [b"/", top_name.as_bytes(), b"/", place.name.as_bytes()].concat();
-                return Ok(Remedy::Saved(path.into()));
+                return Ok((place, path));
             }
         }
         Err(FsError::Exists.into())
