@@ -117,6 +117,8 @@ async fn play(world: Arc<World>) -> Result<(), String> {
         mount.unmount().await;
     };
     within(limit, "a new mount's survey", last_look).await?;
+    // Until then the files that a dead client was writing count as in use.
+    sleep(cluster.term).await;
     let totals = within(limit, "fsck", audit::fsck(cluster, RECOVERY)).await?;
     let history = cluster.history.lock();
     if let Some(refusal) = history.errors.get(errors) {

@@ -119,6 +119,10 @@ impl Targets {
             if known.zip(call.tenure).is_some_and(|(known, tenure)| tenure < known.record.tenure) {
                 return Err(FsError::Replaced(id));
             }
+            // A copy that the network has held up must not displace the one sent after it.
+            if known.and_then(|k| k.server.as_ref()).is_some_and(|last| last.id() > server.id()) {
+                return Err(FsError::Busy);
+            }
             // At the same address it is a restart, whose old connection has yet to time out.
             if known.is_some_and(|known| {
                 let expected = known.server.is_none() && now < known.heard + LAPSE;
