@@ -39,11 +39,15 @@ impl Directory {
         *self.crowded.write() = pulse.crowded;
     }
 
+    pub(crate) fn any_crowded(&self) -> bool {
+        !self.crowded.read().is_empty()
+    }
+
     /// Whether a write of `range` would go to a target that is nearly full.
     pub(crate) fn is_crowded(&self, attr: &Attr, range: Range<u64>) -> bool {
         let crowded = self.crowded.read();
         let small = attr.objects().is_none() && attr.size.max(range.end) <= INLINE_BYTES;
-        attr.file().filter(|_| !crowded.is_empty() && !small).is_some_and(|file| {
+        attr.file().filter(|_| !small).is_some_and(|file| {
             file.layout
                 .pieces(range)
                 .any(|piece| crowded.binary_search(&piece.stripe.target).is_ok())

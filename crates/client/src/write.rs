@@ -150,7 +150,7 @@ impl Client {
     ) -> FsResult<u64> {
         let (node, cache, length) = (&hold.node, &self.data, data.len() as u64);
         // Near a full target the writer hears of it from this call, not from a later one.
-        let crowded = {
+        let crowded = self.targets.any_crowded() && {
             let state = node.state.lock();
             let offset = if let Position::At(offset) = position { offset } else { state.size() };
             let range = span(offset, &data)?;
