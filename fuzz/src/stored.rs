@@ -1,7 +1,7 @@
 //! What servers read from their disks, and backups.
 
 use plait_disk::{CacheId, FORMAT_VERSION, Mark, Purpose};
-use plait_mds::backup::{Decoder, Encoder, Head, Item};
+use plait_mds::backup::{Condition, Decoder, Encoder, Head, Item, Setting};
 use plait_mds::fuzzing as mds;
 use plait_oss::Label;
 use plait_proto::cluster::Space;
@@ -79,8 +79,9 @@ fn label_head(magic: &[u8]) -> Vec<u8> {
     [magic, &FORMAT_VERSION.to_le_bytes()].concat()
 }
 
-/// A label has one spelling.
+/// A label has one spelling in each format.
 fn label(bytes: &[u8]) {
+    let label_head = |magic: &[u8]| [magic, &bytes[8..12]].concat();
     if let Ok(label) = Purpose::Target.decode_label::<Label>(bytes) {
         let body = [label_head(b"PLAITOST"), codec::encode(&label).unwrap()];
         assert_eq!(summed(&body.concat()), bytes);
@@ -147,11 +148,28 @@ fn sealed_backup(mut items: &[u8]) -> Vec<u8> {
     bytes
 }
 
+/// One of each kind that lies between the head and the end.
+fn items(random: &mut fastrand::Rng) -> Vec<Item> {
+    let (id, uuid, host, addresses, space, tenure) = arbitrary(random);
+    let (attr, suspect, dir, name, ino, kind) = arbitrary(random);
+    let (bytes, xattr, value, account, limits) = arbitrary(random);
+    vec![
+        Item::Target { id, uuid, host, addresses, space, tenure },
+        Item::Inode { attr, condition: Condition::Settled, suspect },
+        Item::Name { dir, name, ino, kind },
+        Item::Data { ino, bytes },
+        Item::Xattr { ino, name: xattr, value },
+        Item::Setting(Setting::Limits(account, limits)),
+    ]
+}
+
 fn backup_seeds() -> Vec<Vec<u8>> {
     let framed = |item: &[u8]| [&(item.len() as u16).to_le_bytes(), item].concat();
-    let head: Head = arbitrary(&mut fastrand::Rng::with_seed(0));
+    let (fs, taken, next_ino, next_session, next_stamp) =
+        arbitrary(&mut fastrand::Rng::with_seed(0));
+    let head = Head { fs, taken, next_ino, next_session, next_stamp };
     let [head, end] =
         [Item::Head(head), Item::End].map(|item| framed(&codec::encode(&item).unwrap()));
-    let items = (0..60).map(|n| arbitrary::<Item>(&mut fastrand::Rng::with_seed(n)));
+    let items = (0..10).flat_map(|n| items(&mut fastrand::Rng::with_seed(n)));
     items.map(|item| [&head[..], &framed(&codec::encode(&item).unwrap()), &end].concat()).collect()
 }

@@ -70,7 +70,7 @@ fn stored_filesystems_open_whole() {
         "replace" => store_a_filesystem(),
         _ => {}
     }
-    for version in 1..=FORMAT_VERSION {
+    for version in 1..FORMAT_VERSION {
         let golden = fs::read_to_string(stored(version, "txt")).expect("each format is stored");
         let cluster = unpacked(version);
         cluster.up();

@@ -16,8 +16,9 @@ use serde::de::DeserializeOwned;
 
 pub use crate::mark::{CacheId, Mark};
 
-/// The format of everything in a server's directory.
-pub const FORMAT_VERSION: u32 = 1;
+/// The format of everything in a server's directory. The MDS upgrades a store of an earlier one.
+/// A target is the same in all formats so far.
+pub const FORMAT_VERSION: u32 = 2;
 
 const LABEL: &str = "plait-label";
 const NEW_LABEL: &str = "plait-label.new";
@@ -40,6 +41,11 @@ impl Purpose {
 
     /// A label is the magic, the version, the content, and a checksum of those.
     pub fn decode_label<L: DeserializeOwned>(self, bytes: &[u8]) -> Result<L, Problem> {
+        codec::decode(self.split_label(bytes)?.1).map_err(|_| Problem::Damaged)
+    }
+
+    /// The format, and the content.
+    fn split_label(self, bytes: &[u8]) -> Result<(u32, &[u8]), Problem> {
         let (body, sum) = bytes.split_last_chunk::<4>().ok_or(Problem::Damaged)?;
         let (magic, rest) = body.split_first_chunk::<8>().ok_or(Problem::Damaged)?;
         let (version, content) = rest.split_first_chunk::<4>().ok_or(Problem::Damaged)?;
@@ -50,7 +56,7 @@ impl Purpose {
             return Err(Problem::OtherPurpose(self));
         }
         match u32::from_le_bytes(*version) {
-            FORMAT_VERSION => codec::decode(content).map_err(|_| Problem::Damaged),
+            known @ 1..=FORMAT_VERSION => Ok((known, content)),
             0 => Err(Problem::Damaged),
             newer => Err(Problem::TooNew(newer)),
         }
@@ -151,7 +157,7 @@ impl Home {
                 other => other,
             };
             let home = Self::lock(dir, purpose).map_err(missing)?;
-            let label = home.read_label().map_err(missing)?;
+            let label = purpose.decode_label(&home.read_label().map_err(missing)?)?;
             Ok((home, label))
         })
     }
@@ -165,11 +171,16 @@ impl Home {
         }
     }
 
-    fn read_label<L: DeserializeOwned>(&self) -> Result<L, Problem> {
+    fn read_label(&self) -> Result<Vec<u8>, Problem> {
         let mut bytes = Vec::new();
         let file = File::open(self.dir.join(LABEL))?;
         io::Read::read_to_end(&mut io::Read::take(file, MAX_LABEL_BYTES), &mut bytes)?;
-        self.purpose.decode_label(&bytes)
+        Ok(bytes)
+    }
+
+    /// The format that the label names. [`Home::set_label`] makes it the present one.
+    pub fn format(&self) -> Result<u32, HomeError> {
+        within(&self.dir, || Ok(self.purpose.split_label(&self.read_label()?)?.0))
     }
 
     /// Replaces the label, atomically and durably.

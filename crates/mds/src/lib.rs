@@ -27,6 +27,7 @@ mod quota;
 mod reclaim;
 mod records;
 mod request;
+mod schema;
 mod series;
 mod service;
 mod sessions;
@@ -36,6 +37,7 @@ mod state;
 mod store;
 mod tables;
 mod targets;
+mod upgrade;
 mod upkeep;
 mod walk;
 
@@ -44,7 +46,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use plait_disk::{Disk, Home, HomeError, Mark, Purpose};
+use plait_disk::{Disk, FORMAT_VERSION, Home, HomeError, Mark, Purpose};
 use plait_host::Instant;
 use plait_net::{Key, Listener, NetError, Network, ObjectServers};
 use plait_proto::{Body, DirBody, FsError, FsId, Ino, Stamp, Timestamp};
@@ -153,6 +155,7 @@ fn make_root(fs: FsId, store: Store) -> Result<(), Error> {
         owner,
         Timestamp::from(plait_host::wall_clock()),
     ));
+    txn.put(&upgrade::FORMAT, &Count(FORMAT_VERSION.into()));
     tables.commit(txn)?;
     Ok(tables.store.sync()?)
 }
@@ -177,7 +180,12 @@ fn open(config: &Config) -> Result<Storage, Error> {
         store::rewrite_journals(&config.dir).map_err(StoreError::from)?;
     }
     let store = Store::open(&config.dir, config.tuning.cache_bytes / 2).map_err(Error::from);
-    Ok(Storage(fs, noting_trouble(&home, store)?, Box::new(home)))
+    let store = noting_trouble(&home, store)?;
+    if home.format()? < FORMAT_VERSION {
+        home.set_label(&Label { fs })?;
+    }
+    noting_trouble(&home, upgrade::upgrade(&store).map_err(Error::from))?;
+    Ok(Storage(fs, store, Box::new(home)))
 }
 
 /// The kernel reports a failed write once, perhaps to this start, and the next must know of it.

@@ -1,6 +1,7 @@
 //! What the store holds: each kind of record, its key, and its version.
 //!
-//! A key is a letter and big-endian numbers. A value is a version byte and the encoded record.
+//! A key is a letter and big-endian numbers. A value is a version byte and the record in its
+//! [stored form](crate::schema).
 
 use plait_proto::cluster::Space;
 use plait_proto::mds::Seat;
@@ -9,17 +10,20 @@ use plait_proto::{
     Attr, Cookie, Generation, Ino, Kind, Layout, Name, SessionId, Stamp, TargetId, TargetUuid,
     codec,
 };
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 
+use crate::schema::{Stored, inodes, server};
 use crate::settings::Setting;
 use crate::store::{Batch, Scan, Store, StoreError, StoreResult, Table};
 
-pub(crate) trait Record: Serialize + DeserializeOwned {
+pub(crate) trait Record: Sized {
     const TABLE: Table;
     const LETTER: u8;
     const VERSION: u8 = 1;
     type Key: Key;
+    type Stored: Stored<Self> + Serialize + DeserializeOwned;
 }
 
 pub(crate) trait Key: Sized {
@@ -89,11 +93,12 @@ impl<A: Key, B: Key> Key for (A, B) {
 }
 
 macro_rules! records {
-    ($($record:ident: $table:ident, $letter:literal, $key:ty;)*) => {
+    ($($record:ident: $table:ident, $letter:literal, $key:ty, $stored:ty;)*) => {
         $(impl Record for $record {
             const TABLE: Table = Table::$table;
             const LETTER: u8 = $letter;
             type Key = $key;
+            type Stored = $stored;
         })*
 
         /// For each kind of record, its letter and [`respell`].
@@ -102,24 +107,24 @@ macro_rules! records {
 }
 
 records! {
-    Inode: Inodes, b'i', Ino;
-    Dirent: Names, b'n', (Ino, Cookie);
-    InlineData: Blobs, b'd', Ino;
-    Xattr: Blobs, b'x', (Ino, Vec<u8>);
-    Orphan: Queues, b'o', Ino;
-    Unsettled: Queues, b'u', Ino;
-    Suspect: Queues, b'l', Ino;
-    Garbage: Queues, b'g', (Ino, Generation);
-    Mover: Queues, b'm', (Ino, Generation);
-    Count: Server, b'c', Counter;
-    Member: Server, b's', SessionId;
-    Outcome: Server, b'r', (SessionId, Slot);
-    Target: Server, b't', TargetId;
-    Usage: Server, b'q', Ownership;
-    Setting: Server, b'p', Vec<u8>;
+    Inode: Inodes, b'i', Ino, inodes::Inode;
+    Dirent: Names, b'n', (Ino, Cookie), inodes::Dirent;
+    InlineData: Blobs, b'd', Ino, ByteBuf;
+    Xattr: Blobs, b'x', (Ino, Vec<u8>), ByteBuf;
+    Orphan: Queues, b'o', Ino, ();
+    Unsettled: Queues, b'u', Ino, ();
+    Suspect: Queues, b'l', Ino, ();
+    Garbage: Queues, b'g', (Ino, Generation), inodes::Layout;
+    Mover: Queues, b'm', (Ino, Generation), u64;
+    Count: Server, b'c', Counter, u64;
+    Member: Server, b's', SessionId, server::Seat;
+    Outcome: Server, b'r', (SessionId, Slot), server::Outcome;
+    Target: Server, b't', TargetId, server::Target;
+    Usage: Server, b'q', Ownership, server::Usage;
+    Setting: Server, b'p', Vec<u8>, server::Setting;
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub(crate) struct Inode {
     pub attr: Attr,
     pub phase: Phase,
@@ -131,7 +136,7 @@ pub(crate) struct Inode {
 }
 
 /// Whether a server may have lost changes to an inode, and who knows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Suspicion {
     None,
     /// The next `fsync` fails.
@@ -140,7 +145,7 @@ pub(crate) enum Suspicion {
 }
 
 /// How far a file's inode can be trusted about its objects.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Phase {
     /// The objects are synced and their lengths recorded, or there are none.
     Settled,
@@ -150,7 +155,6 @@ pub(crate) enum Phase {
     Writing,
 }
 
-#[derive(Serialize, Deserialize)]
 pub(crate) struct Dirent {
     pub name: Name,
     pub ino: Ino,
@@ -159,7 +163,6 @@ pub(crate) struct Dirent {
 }
 
 /// A [`Dirent`] where it lies, for those who read millions.
-#[derive(Deserialize)]
 pub(crate) struct DirentView<'a> {
     pub name: &'a [u8],
     pub ino: Ino,
@@ -169,54 +172,48 @@ pub(crate) struct DirentView<'a> {
 impl<'a> DirentView<'a> {
     /// `None` if the record cannot be decoded.
     pub(crate) fn of(key: &[u8], value: &'a [u8]) -> Option<(Cookie, Self)> {
-        let view: Self = codec::decode(value.strip_prefix(&[Dirent::VERSION])?).ok()?;
-        Name::check(view.name).ok()?;
+        let inodes::BorrowedDirent { name, ino, kind } =
+            codec::decode(value.strip_prefix(&[Dirent::VERSION])?).ok()?;
+        Name::check(name).ok()?;
+        let view = Self { name, ino: Ino(ino), kind: kind.live()? };
         Some((decode_key::<Dirent>(key).ok()?.1, view))
     }
 }
 
-#[derive(Default, Serialize, Deserialize)]
-pub(crate) struct InlineData(#[serde(with = "serde_bytes")] pub Vec<u8>);
+#[derive(Default)]
+pub(crate) struct InlineData(pub Vec<u8>);
 
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Xattr(#[serde(with = "serde_bytes")] pub Vec<u8>);
+pub(crate) struct Xattr(pub Vec<u8>);
 
 /// An inode without a name, to be deleted once nobody has it open.
-#[derive(Serialize, Deserialize)]
 pub(crate) struct Orphan;
 
 /// An inode whose phase is not `Settled`.
-#[derive(Serialize, Deserialize)]
 pub(crate) struct Unsettled;
 
 /// An inode under suspicion.
-#[derive(Serialize, Deserialize)]
 pub(crate) struct Suspect;
 
 /// A generation of objects that no inode refers to.
-#[derive(Serialize, Deserialize)]
 pub(crate) struct Garbage(pub std::sync::Arc<Layout>);
 
 /// Who is copying a file to this garbage, which is spared while that session lasts.
-#[derive(Serialize, Deserialize)]
 pub(crate) struct Mover(pub SessionId);
 
-#[derive(Serialize, Deserialize)]
 pub(crate) struct Count(pub u64);
 
 /// A session that has not ended.
-#[derive(Serialize, Deserialize)]
 pub(crate) struct Member(pub Seat);
 
 /// The last change made on a slot, and the inodes that its reply describes.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone)]
 pub(crate) struct Outcome {
     pub sequence: u64,
     pub number: Stamp,
     pub inos: Vec<Ino>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone)]
 pub(crate) struct Target {
     pub uuid: TargetUuid,
     pub host: String,
@@ -243,7 +240,7 @@ pub(crate) fn decode<R: Record>(key: &[u8], value: &[u8]) -> StoreResult<R> {
             Err(StoreError::TooNew(key.escape_ascii().to_string(), version))
         }
         Some((&version, body)) if version == R::VERSION => {
-            codec::decode(body).map_err(|_| damaged(key))
+            codec::decode(body).ok().and_then(R::Stored::live).ok_or_else(|| damaged(key))
         }
         _ => Err(damaged(key)),
     }
@@ -277,7 +274,7 @@ pub(crate) fn put<R: Record>(batch: &mut Batch, key: &R::Key, record: &R) -> Sto
     let key = key_of::<R>(key);
     let mut value = Vec::with_capacity(320);
     value.push(R::VERSION);
-    codec::encode_into(record, &mut value).map_err(|_| damaged(&key))?;
+    codec::encode_into(&R::Stored::of(record), &mut value).map_err(|_| damaged(&key))?;
     batch.push((R::TABLE, key, Some(value)));
     Ok(())
 }

@@ -4,12 +4,11 @@ use plait_proto::TargetId;
 use plait_proto::jobs::{Cap, MAX_JOB_NAME_BYTES};
 use plait_proto::quota::{Account, Limits};
 use plait_proto::storage::{Duty, MAX_POOL_NAME_BYTES, Pool};
-use serde::{Deserialize, Serialize};
 
 use crate::store::{Store, StoreResult};
 use crate::tables::Txn;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Setting {
     Limits(Account, Limits),
     Pool(Pool),

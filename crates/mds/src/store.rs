@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
-use plait_disk::{Disk, Mark};
+use plait_disk::{Disk, FORMAT_VERSION, Mark};
 
 use self::lsm::{DATABASE, Lsm};
 pub(crate) use self::lsm::{decode_count, rewrite_journals};
@@ -32,6 +32,10 @@ pub enum StoreError {
     Damaged(String),
     #[error("the record {0} has version {1}, which is newer than this plait; upgrade plait")]
     TooNew(String, u8),
+    #[error(
+        "the metadata store has format {0}, and this plait knows up to {FORMAT_VERSION}; upgrade plait"
+    )]
+    NewerFormat(u64),
     #[error("the metadata store has run out of ids")]
     Exhausted,
 }

@@ -12,9 +12,10 @@ use plait_proto::{
     Attr, FsId, INLINE_BYTES, Ino, Kind, MAX_FILE_BYTES, Name, Stamp, TargetId, TargetUuid,
     Timestamp,
 };
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use serde_bytes::ByteBuf;
 
+use crate::schema::{self, Stored};
 use crate::settings::Setting;
 
 const MAGIC: &[u8; 8] = b"PLAITBAK";
@@ -35,7 +36,7 @@ pub enum FormatError {
 }
 
 /// What a backup is of.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Head {
     pub fs: FsId,
     pub taken: Timestamp,
@@ -46,7 +47,7 @@ pub struct Head {
 }
 
 /// How far an inode could be trusted about its objects.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Condition {
     Settled,
     Measured,
@@ -56,7 +57,7 @@ pub enum Condition {
 }
 
 /// A backup has these kinds in this order.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Item {
     Head(Head),
     Target {
@@ -90,6 +91,19 @@ pub enum Item {
     End,
     /// These come before the end.
     Setting(Setting),
+}
+
+impl Serialize for Item {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        schema::backup::Item::of(self).serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Item {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let stored = schema::backup::Item::deserialize(deserializer)?;
+        stored.live().ok_or_else(|| de::Error::custom("a name, a layout or an ACL is invalid"))
+    }
 }
 
 impl Item {

@@ -5,7 +5,7 @@ use std::fs;
 use std::io::Read;
 use std::path::Path;
 
-use plait_disk::{Disk, Home, HomeError, Mark, Purpose};
+use plait_disk::{Disk, FORMAT_VERSION, Home, HomeError, Mark, Purpose};
 use plait_proto::quota::{Ownership, Usage};
 use plait_proto::{Ino, Stamp};
 
@@ -17,6 +17,7 @@ use crate::records::{
 };
 use crate::store::{Batch, Store, StoreError, StoreResult};
 use crate::tables::FILES;
+use crate::upgrade::FORMAT;
 
 const BATCH_BYTES: usize = 1 << 20;
 
@@ -93,8 +94,8 @@ fn fill(backup: Decoder<impl Read>, dir: &Path) -> Result<u64, RestoreError> {
         loader.add(item?)?;
     }
     let files = loader.files;
-    for (counter, count) in counters(&loader.head)?.into_iter().chain([(FILES, files), gate::SHUT])
-    {
+    let own = [(FILES, files), (FORMAT, FORMAT_VERSION.into()), gate::SHUT];
+    for (counter, count) in counters(&loader.head)?.into_iter().chain(own) {
         loader.put(&counter, &Count(count))?;
     }
     for (owner, usage) in std::mem::take(&mut loader.usage) {
