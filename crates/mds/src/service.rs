@@ -140,11 +140,6 @@ impl Mds {
                 Ok(())
             }),
 
-            Register::OP | Report::OP | GetRoster::OP | Fsck::OP | Backup::OP | AdmitMounts::OP
-                if connection.role() != Role::Admin =>
-            {
-                request.fail(FsError::AdminOnly);
-            }
             // Boxed, or every request would carry the room that these need.
             Fsck::OP => answer(request, |call| Box::pin(mds.fsck(connection, call))).await,
             Backup::OP => answer(request, |Backup| Box::pin(mds.backup(connection))).await,
@@ -172,18 +167,6 @@ impl Mds {
             KeepMove::OP => answer(request, |KeepMove(t)| self.keep_move(connection, t)).await,
             EndMove::OP => answer(request, |call| self.end_move(connection, call)).await,
             GetActivity::OP => answer(request, |call| self.activity(call)).await,
-
-            SetQuota::OP
-            | SetProject::OP
-            | Purge::OP
-            | SetPool::OP
-            | SetDuty::OP
-            | ListFiles::OP
-            | SetCap::OP
-                if connection.role() != Role::Admin =>
-            {
-                request.fail(FsError::AdminOnly);
-            }
             SetQuota::OP => answer(request, |call| self.set_quota(call)).await,
             SetProject::OP => answer(request, |call| self.set_project(call)).await,
             Purge::OP => answer(request, |call| self.purge(call)).await,

@@ -6,19 +6,13 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use plait_proto::Role;
+
 const FILE_TAG: &str = "plait-key";
 const FILE_VERSION: u32 = 1;
 /// A key file is one short line. Reading stops here, in case the path names something huge.
 const MAX_FILE_BYTES: u64 = 4096;
 const CLIENT_KEY_CONTEXT: &str = "plait 1 client key";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    /// May use files.
-    Client,
-    /// May also serve targets and administer.
-    Admin,
-}
 
 #[derive(Clone)]
 pub struct Key {

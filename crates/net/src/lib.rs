@@ -39,10 +39,11 @@ pub use config::{DEFAULT_MDS_PORT, DEFAULT_OSS_PORT, NetConfig, ParseTransportEr
 pub use connection::{Connection, ConnectionId};
 pub use error::{CallError, NetError};
 pub use fair::{Fairness, JobKey};
-pub use key::{Key, KeyError, Role};
+pub use key::{Key, KeyError};
 pub use listener::Listener;
 pub use network::Network;
 pub use object_servers::{ObjectServers, TargetMap};
+pub use plait_proto::Role;
 pub use plait_proto::cluster::Wire;
 pub use request::{Request, Service};
 pub use slots::{SlotGuard, Slots};

@@ -102,9 +102,14 @@ impl Request {
         &self.connection
     }
 
+    /// Fails with `AdminOnly` unless the caller holds the key that the call declares.
     pub fn decode<C: Call>(&self) -> FsResult<C> {
         if self.op() != C::OP {
             return Err(FsError::BadMessage);
+        }
+        // A call that comes to the dialler is from a server, and only the admin key can serve.
+        if matches!(self.connection.shared.end, End::Server(_)) && self.connection.role() < C::KEY {
+            return Err(FsError::AdminOnly);
         }
         Ok(codec::decode(&self.message)?)
     }

@@ -15,16 +15,16 @@ use crate::{FsError, Ino, ObjectId, TargetId};
 
 calls! {
     // To the MDS.
-    500: Fsck => Totals;
-    501: Backup => ();
-    502: AdmitMounts => ();
+    500, Admin: Fsck => Totals;
+    501, Admin: Backup => ();
+    502, Admin: AdmitMounts => ();
     // From the MDS, to whoever asked for those.
-    520: FsckNews => ();
-    521: BackupPage => ();
+    520, Admin: FsckNews => ();
+    521, Admin: BackupPage => ();
     // From the MDS to an object server.
-    540: ListObjects => ObjectList;
-    541: ProbeObjects => Vec<Probed>;
-    542: MoveObject => ();
+    540, Admin: ListObjects => ObjectList;
+    541, Admin: ProbeObjects => Vec<Probed>;
+    542, Admin: MoveObject => ();
 }
 
 /// Checks the filesystem while it is in use. Checks take turns.

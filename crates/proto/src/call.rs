@@ -8,10 +8,21 @@ use serde::de::DeserializeOwned;
 /// The most file data that travels beside one request or reply.
 pub const MAX_PAYLOAD_BYTES: usize = 1 << 20;
 
+/// Which of a filesystem's keys a process holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    /// May use files.
+    Client,
+    /// May also serve targets and administer.
+    Admin,
+}
+
 /// A request. On the wire its answer is a `Result<Self::Reply, FsError>`.
 pub trait Call: Serialize + DeserializeOwned + Send + Sync + 'static {
-    /// Never reused for another meaning.
+    /// Never reused for another meaning within one version of the protocol.
     const OP: u16;
+    /// The least key that a caller needs. A server cannot decode the call without checking it.
+    const KEY: Role;
     const NAME: &'static str;
     type Reply: Serialize + DeserializeOwned + Send + 'static;
 
@@ -56,11 +67,12 @@ pub fn each_call(visitor: &mut impl CallVisitor) {
     crate::admin::visit(visitor);
 }
 
-/// Declares calls as `opcode: Request => Reply;`. Add the module to [`each_call`].
+/// Declares calls as `opcode, Key: Request => Reply;`. Add the module to [`each_call`].
 macro_rules! calls {
-    ($($op:literal: $call:ident => $reply:ty $(, bulk: $bulk:expr)?;)*) => {
+    ($($op:literal, $key:ident: $call:ident => $reply:ty $(, bulk: $bulk:expr)?;)*) => {
         $(impl $crate::Call for $call {
             const OP: u16 = $op;
+            const KEY: $crate::Role = $crate::Role::$key;
             const NAME: &'static str = stringify!($call);
             type Reply = $reply;
             $(fn bulk(&self) -> $crate::Bulk {

@@ -7,12 +7,12 @@ use crate::quota::Regime;
 use crate::{Attr, Ino, Stamp, Timestamp};
 
 calls! {
-    200: Recall => ();
-    201: Glimpse => Option<Attr>;
-    202: Accessed => ();
-    203: Lost => ();
-    204: NewRegime => ();
-    205: Disallow => ();
+    200, Admin: Recall => ();
+    201, Admin: Glimpse => Option<Attr>;
+    202, Admin: Accessed => ();
+    203, Admin: Lost => ();
+    204, Admin: NewRegime => ();
+    205, Admin: Disallow => ();
 }
 
 /// Asks for these grants back. The answer is a [`Return`](crate::mds::Return), which outlives

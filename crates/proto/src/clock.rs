@@ -6,7 +6,7 @@ use crate::Timestamp;
 use crate::call::calls;
 
 calls! {
-    310: GetClock => Timestamp;
+    310, Client: GetClock => Timestamp;
 }
 
 /// The server's wall clock, read as it answers.

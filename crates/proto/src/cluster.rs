@@ -9,11 +9,11 @@ use crate::storage::{Duty, Pool};
 use crate::{Epoch, FsId, SessionId, Stamp, TargetId, TargetUuid};
 
 calls! {
-    300: Register => Registered;
-    301: Report => Epoch;
-    302: GetRoster => Roster;
-    303: GetTargets => Targets;
-    304: GetStatus => Status;
+    300, Admin: Register => Registered;
+    301, Admin: Report => Epoch;
+    302, Admin: GetRoster => Roster;
+    303, Client: GetTargets => Targets;
+    304, Client: GetStatus => Status;
 }
 
 /// Indexes are below this, which keeps the list of targets within one message.

@@ -8,8 +8,8 @@ use crate::TargetId;
 use crate::call::calls;
 
 calls! {
-    630: GetActivity => Activity;
-    631: SetCap => ();
+    630, Client: GetActivity => Activity;
+    631, Admin: SetCap => ();
 }
 
 pub const MAX_JOB_NAME_BYTES: usize = 96;

@@ -1,7 +1,8 @@
 //! What Plait's processes say to each other: ids, messages, errors and stripe arithmetic.
 //!
 //! Nothing here does I/O. The crate is internal to Plait and has no stable API; its *encoding* is
-//! stable, so enums grow only at their end, and a changed message gets a new opcode.
+//! stable within one version of the protocol: enums grow only at their end, and a changed message
+//! gets a new opcode.
 
 pub mod acl;
 pub mod admin;

@@ -16,27 +16,27 @@ use crate::{
 };
 
 calls! {
-    100: Attach => Attached;
-    101: Reclaim => ();
-    102: Heartbeat => Pulse;
-    103: Detach => ();
-    104: Reconcile => Vec<(Ino, Option<Stamp>)>;
-    110: Lookup => Found;
-    111: GetAttr => Entry;
-    112: List => Listing;
-    113: GetXattr => ByteBuf;
-    114: ListXattrs => Vec<ByteBuf>;
-    115: ReadInline => Entry;
-    116: ListNames => NameList;
-    120: Change => Changed;
-    121: Sync => Synced;
-    122: LossTold => ();
-    130: Acquire => Acquired;
-    131: Return => ();
-    140: SetLock => Epoch;
-    141: TestLock => Option<Lock>;
-    142: CancelLock => ();
-    143: FlockClosing => ();
+    100, Client: Attach => Attached;
+    101, Client: Reclaim => ();
+    102, Client: Heartbeat => Pulse;
+    103, Client: Detach => ();
+    104, Client: Reconcile => Vec<(Ino, Option<Stamp>)>;
+    110, Client: Lookup => Found;
+    111, Client: GetAttr => Entry;
+    112, Client: List => Listing;
+    113, Client: GetXattr => ByteBuf;
+    114, Client: ListXattrs => Vec<ByteBuf>;
+    115, Client: ReadInline => Entry;
+    116, Client: ListNames => NameList;
+    120, Client: Change => Changed;
+    121, Client: Sync => Synced;
+    122, Client: LossTold => ();
+    130, Client: Acquire => Acquired;
+    131, Client: Return => ();
+    140, Client: SetLock => Epoch;
+    141, Client: TestLock => Option<Lock>;
+    142, Client: CancelLock => ();
+    143, Client: FlockClosing => ();
 }
 
 /// The most items in one [`Reclaim`] or [`Return`], so that it fits a message.

@@ -10,14 +10,14 @@ use crate::call::calls;
 use crate::{Bulk, Epoch, ObjectId, SessionId, Tag, TargetId, Timestamp};
 
 calls! {
-    400: Read => (), bulk: |read| Bulk::Reply(read.extent.length);
-    401: Write => ObjectStat, bulk: |_| Bulk::Request;
-    402: Alter => ObjectStat;
-    403: Stat => ObjectStat;
-    404: Seek => Option<u64>;
-    405: Destroy => ();
-    406: Sink => (), bulk: |_| Bulk::Request;
-    407: Source => (), bulk: |source| Bulk::Reply(source.length);
+    400, Client: Read => (), bulk: |read| Bulk::Reply(read.extent.length);
+    401, Client: Write => ObjectStat, bulk: |_| Bulk::Request;
+    402, Client: Alter => ObjectStat;
+    403, Client: Stat => ObjectStat;
+    404, Client: Seek => Option<u64>;
+    405, Admin: Destroy => ();
+    406, Client: Sink => (), bulk: |_| Bulk::Request;
+    407, Client: Source => (), bulk: |source| Bulk::Reply(source.length);
 }
 
 /// The most extents in one [`Write`], and objects in one [`Destroy`].

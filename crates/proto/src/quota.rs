@@ -9,10 +9,10 @@ use crate::call::calls;
 use crate::{Attr, Ino, Stamp, Timestamp};
 
 calls! {
-    600: GetQuotas => Vec<Quota>;
-    601: SetQuota => ();
-    602: SetProject => u64;
-    603: Allow => Allowance;
+    600, Client: GetQuotas => Vec<Quota>;
+    601, Admin: SetQuota => ();
+    602, Admin: SetProject => u64;
+    603, Client: Allow => Allowance;
 }
 
 /// The most in one reply to [`GetQuotas`].

@@ -16,12 +16,12 @@ use crate::{
 };
 
 calls! {
-    620: SetPool => ();
-    621: SetDuty => ();
-    622: ListFiles => FileList;
-    623: BeginMove => Option<Move>;
-    624: KeepMove => ();
-    625: EndMove => ();
+    620, Admin: SetPool => ();
+    621, Admin: SetDuty => ();
+    622, Admin: ListFiles => FileList;
+    623, Client: BeginMove => Option<Move>;
+    624, Client: KeepMove => ();
+    625, Client: EndMove => ();
 }
 
 pub const MAX_POOL_NAME_BYTES: usize = 32;

@@ -10,8 +10,8 @@ use crate::search::{Detail, Search};
 use crate::{Attr, Cookie, FsError, FsResult, Ino, Kind};
 
 calls! {
-    610: Walk => Walked;
-    611: Purge => Vec<Fate>;
+    610, Client: Walk => Walked;
+    611, Admin: Purge => Vec<Fate>;
 }
 
 /// A directory with a longer path is reported as a failure, and not entered.

@@ -67,6 +67,7 @@ pub(crate) fn pattern(seed: u64, len: usize) -> Bytes {
 macro_rules! call {
     ($op:literal: $call:ident => $reply:ty, $bulk:expr) => {
         impl Call for $call {
+            const KEY: plait_proto::Role = plait_proto::Role::Client;
             const OP: u16 = $op;
             const NAME: &'static str = stringify!($call);
             type Reply = $reply;
