@@ -109,11 +109,12 @@ impl Client {
     /// What `close` does for each descriptor: the servers get the data, and `owner` loses its
     /// `fcntl` locks on the file.
     pub async fn flush(&self, file: &File, owner: Option<Owner>) -> FsResult<()> {
+        let unlock = self.descriptor_closing(file, owner);
         if file.writable {
             self.flush_all(&file.node).await;
             self.note_closing(&file.node);
         }
-        let unlocked = self.descriptor_closed(file, owner).await;
+        let unlocked = self.descriptor_closed(file, unlock).await;
         if file.writable { file.check().and(unlocked) } else { unlocked }
     }
 

@@ -13,6 +13,7 @@ mod io;
 mod jobs;
 mod kernel;
 mod listings;
+mod locks;
 mod mounting;
 mod moves;
 mod notices;

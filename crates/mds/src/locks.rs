@@ -3,17 +3,17 @@
 //! Files are sharded. Deadlocks span files, so all waits are under one lock, which comes before a
 //! shard's. Only a call that must wait, or that finds waiters on its file, takes it.
 
+mod calls;
+
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use plait_host::{Instant, Sharded};
-use plait_proto::lock::{Family, Held, Lock, Owner, WaitId};
-use plait_proto::mds::SetLock;
+use plait_proto::lock::{Family, Held, Lock, MAX_RANGES, Mode, Owner, Scope, WaitId};
+use plait_proto::mds::{LockClosing, SetLock};
 use plait_proto::{FsError, FsResult, Ino, SessionId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-/// Ranges held and requests waiting, for one session.
-const MAX_LOCKS_PER_SESSION: usize = 1 << 20;
 /// How long the kernel may take, after `close` has returned, to tell a busy mount of the release.
 const CLOSING_GRACE: Duration = Duration::from_millis(250);
 
@@ -28,7 +28,7 @@ pub(crate) enum Verdict {
     Done,
     /// The caller was taken, and will be among the [`Finished`] of a later call.
     Waiting,
-    /// The flocks in the way are probably being released: ask again in a moment.
+    /// The locks in the way are probably being released: ask again in a moment.
     Closing,
 }
 
@@ -54,6 +54,16 @@ impl File {
     fn is_free(&self, who: Who, lock: &Lock) -> bool {
         self.blockers(who, lock).next().is_none()
     }
+
+    fn is_closing(&self, who: Who, lock: &Lock, now: Instant) -> bool {
+        let mut blockers = self.blockers(who, lock).peekable();
+        blockers.peek().is_some() && blockers.all(|(_, holder)| holder.closing_until > Some(now))
+    }
+}
+
+/// Whether a wait for `lock` keeps its owner from unlocking anything, and so can be in a deadlock.
+fn stops_owner(lock: &Lock) -> bool {
+    lock.family == Family::Fcntl && lock.scope != Scope::OpenFile
 }
 
 struct Waits<T> {
@@ -75,11 +85,22 @@ impl<T> Locks<T> {
         Self { waits: Mutex::new(Waits { by_owner, callers, finished }), files, load }
     }
 
-    pub(crate) fn test(&self, session: SessionId, lock: &Lock) -> Option<Lock> {
+    /// Whether `lock` is blocked, but only by locks that are probably being released.
+    fn is_closing(&self, session: SessionId, lock: &Lock, now: Instant) -> bool {
         let files = self.files.lock(lock.ino.0);
-        let file = files.get(&(lock.ino, lock.family))?;
-        let conflicts = file.blockers((session, lock.owner), lock).filter_map(|(who, holder)| {
-            let (first, last, mode) = holder.held.conflict(lock)?;
+        let file = files.get(&(lock.ino, lock.family));
+        file.is_some_and(|file| file.is_closing((session, lock.owner), lock, now))
+    }
+
+    /// Without a mode it finds the owner's own lock, as `F_OFD_GETLK` does with `F_UNLCK`.
+    fn test(&self, session: SessionId, lock: &Lock) -> Option<Lock> {
+        let files = self.files.lock(lock.ino.0);
+        let holders = files.get(&(lock.ino, lock.family))?.holders.iter();
+        let holders =
+            holders.filter(|(who, _)| (**who == (session, lock.owner)) == lock.mode.is_none());
+        let probe = Lock { mode: lock.mode.or(Some(Mode::Exclusive)), ..*lock };
+        let conflicts = holders.filter_map(|(who, holder)| {
+            let (first, last, mode) = holder.held.conflict(&probe)?;
             // A pid means nothing on another node.
             let pid = if who.0 == session { holder.pid } else { 0 };
             Some(Lock { first, last, mode: Some(mode), pid, owner: Owner(0), ..*lock })
@@ -99,9 +120,9 @@ impl<T> Locks<T> {
         if lock.first > lock.last {
             return Err(FsError::Invalid);
         }
-        if lock.mode.is_some()
-            && self.load.lock(session.0).get(&session) >= Some(&MAX_LOCKS_PER_SESSION)
-        {
+        // A client shares less than this among its users. An unlock can split a range in two.
+        let may_grow = lock.mode.is_some() || (lock.first > 0 && lock.last < u64::MAX);
+        if may_grow && self.load.lock(session.0).get(&session) >= Some(&MAX_RANGES) {
             return Err(FsError::TooManyLocks);
         }
         let (mut waits, mut files) = (None, self.files.lock(lock.ino.0));
@@ -134,13 +155,13 @@ impl<T> Locks<T> {
             return Ok(Verdict::Done);
         }
         let Some((id, mut waits)) = wait.zip(waits) else {
-            let closing = file.blockers(who, lock).all(|(_, held)| held.closing_until > Some(now));
+            let closing = file.is_closing(who, lock, now);
             return if closing { Ok(Verdict::Closing) } else { Err(FsError::WouldBlock) };
         };
         // With a waiter the file stays as it is, like every other that the search can come to.
         file.waiters.push(((session, id), *lock));
         drop(files);
-        if lock.family == Family::Fcntl && self.would_deadlock(&waits, who, lock) {
+        if stops_owner(lock) && self.would_deadlock(&waits, who, lock) {
             self.files.lock(lock.ino.0).get_mut(&key).map(|file| file.waiters.pop());
             return Err(FsError::Deadlock);
         }
@@ -162,7 +183,7 @@ impl<T> Locks<T> {
                 }
                 if seen.insert(*blocker) {
                     let waits = waits.by_owner.get(blocker).into_iter().flatten();
-                    let waits = waits.filter(|(_, lock)| lock.family == Family::Fcntl);
+                    let waits = waits.filter(|(_, lock)| stops_owner(lock));
                     requests.extend(waits.map(|(_, lock)| (*blocker, *lock)));
                 }
             }
@@ -191,7 +212,7 @@ impl<T> Locks<T> {
         self.charge(session, holder.held.len() as isize - before as isize);
         holder.closing_until = None;
         if lock.mode.is_some() {
-            holder.pid = lock.pid;
+            holder.pid = if lock.scope == Scope::OpenFile { 0 } else { lock.pid };
         }
         if holder.held.is_empty() {
             file.holders.remove(&who);
@@ -246,9 +267,10 @@ impl<T> Locks<T> {
         std::mem::take(&mut waits.finished)
     }
 
-    pub(crate) fn closing(&self, session: SessionId, ino: Ino, owner: Owner, now: Instant) {
+    pub(crate) fn closing(&self, session: SessionId, call: &LockClosing, now: Instant) {
+        let &LockClosing { ino, family, owner } = call;
         let mut files = self.files.lock(ino.0);
-        let file = files.get_mut(&(ino, Family::Flock));
+        let file = files.get_mut(&(ino, family));
         if let Some(holder) = file.and_then(|file| file.holders.get_mut(&(session, owner))) {
             holder.closing_until = Some(now + CLOSING_GRACE);
         }

@@ -3,7 +3,6 @@
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::Waker;
-use std::time::Duration;
 
 use plait_host::{Instant, wall_clock};
 use plait_net::{Connection, Request, Role, Service};
@@ -12,21 +11,17 @@ use plait_proto::clock::GetClock;
 use plait_proto::cluster::{GetRoster, GetStatus, GetTargets, Register, Report};
 use plait_proto::jobs::{GetActivity, SetCap};
 use plait_proto::mds::{
-    Acquire, Attach, CancelLock, Change, Detach, FlockClosing, GetAttr, GetXattr, Heartbeat, List,
-    ListNames, ListXattrs, Lookup, LossTold, ReadInline, Reclaim, Reconcile, Return, SetLock, Sync,
-    TestLock,
+    Acquire, Attach, CancelLock, Change, Detach, GetAttr, GetXattr, Heartbeat, List, ListNames,
+    ListXattrs, LockClosing, Lookup, LossTold, ReadInline, Reclaim, Reconcile, Return, SetLock,
+    Sync, TestLock,
 };
 use plait_proto::quota::{Allow, GetQuotas, SetProject, SetQuota};
 use plait_proto::storage::{BeginMove, EndMove, KeepMove, ListFiles, SetDuty, SetPool};
 use plait_proto::walk::{Purge, Walk};
 use plait_proto::{Call, FsError, FsResult, SessionId};
 
-use crate::locks::Verdict;
-use crate::request::{Context, Step, Stop};
+use crate::request::{Context, Step};
 use crate::state::{Alone, Mds, State};
-
-/// How often a flock that is about to be released is tried again.
-const CLOSING_POLL: Duration = Duration::from_millis(1);
 
 impl Service for Mds {
     fn handle(self: Arc<Self>, request: Request) {
@@ -127,16 +122,13 @@ impl Mds {
             LossTold::OP => mds.at_once(request, |state, _, call| state.loss_told(call)),
 
             SetLock::OP => mds.set_lock(request).await,
-            TestLock::OP => {
-                mds.in_turn(request, |cx, TestLock(lock)| Ok(mds.locks.test(cx.session, lock)))
-                    .await;
-            }
+            TestLock::OP => mds.in_turn(request, |cx, call| cx.test_lock(call)).await,
             CancelLock::OP => mds.at_once(request, |state, session, CancelLock(wait)| {
                 state.cancel_waits(session, Some(wait), &FsError::Interrupted);
                 Ok(())
             }),
-            FlockClosing::OP => mds.at_once(request, |_, session, FlockClosing { ino, owner }| {
-                mds.locks.closing(session, ino, owner, Instant::now());
+            LockClosing::OP => mds.at_once(request, |_, session, call: LockClosing| {
+                mds.locks.closing(session, &call, Instant::now());
                 Ok(())
             }),
 
@@ -212,28 +204,5 @@ impl Mds {
     ) {
         let connection = request.connection().clone();
         answer::<C, _>(request, async |call| self.run(&connection, |cx| op(cx, &call)).await).await;
-    }
-
-    /// A request that must wait is parked with the lock table, which answers it later.
-    async fn set_lock(&self, request: Request) {
-        let call: SetLock = match request.decode() {
-            Ok(call) => call,
-            Err(error) => return request.fail(error),
-        };
-        let connection = request.connection().clone();
-        let mut request = Some(request);
-        let attempt = |cx: &mut Context| {
-            let mut finished = Vec::new();
-            let verdict = self.locks.set(cx.session, &call, &mut request, cx.now, &mut finished);
-            cx.answer_waits(finished);
-            match verdict? {
-                Verdict::Done | Verdict::Waiting => Ok(cx.sessions.pass.epoch),
-                Verdict::Closing => Err(Stop::Wait(Some(cx.now + CLOSING_POLL))),
-            }
-        };
-        let result = self.run(&connection, attempt).await;
-        if let Some(request) = request {
-            request.reply::<SetLock>(result);
-        }
     }
 }

@@ -4,6 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::Ino;
 
+/// The most ranges that one session holds or waits for.
+pub const MAX_RANGES: usize = 1 << 22;
+
 /// The two families never conflict with each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Family {
@@ -21,6 +24,18 @@ pub enum Mode {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Owner(pub u64);
 
+/// What kind of thing an owner is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Scope {
+    /// The owner of a POSIX lock.
+    Process,
+    /// The owner of a flock or an OFD lock. Many threads can act for it, so it is never deadlocked.
+    OpenFile,
+    /// The mount could not find out, so the owner may be either.
+    #[default]
+    Unknown,
+}
+
 /// Names a waiting request within its session, so that it can be cancelled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct WaitId(pub u64);
@@ -31,6 +46,7 @@ pub struct Lock {
     pub ino: Ino,
     pub family: Family,
     pub owner: Owner,
+    pub scope: Scope,
     pub pid: u32,
     pub first: u64,
     pub last: u64,

@@ -8,7 +8,7 @@ use serde_bytes::ByteBuf;
 use crate::call::calls;
 use crate::change::{Changed, Op, Place};
 use crate::jobs::{Cap, Work};
-use crate::lock::{Lock, Owner, WaitId};
+use crate::lock::{Family, Lock, Owner, WaitId};
 use crate::quota::Regime;
 use crate::{
     Cookie, Entry, Epoch, Holding, Ino, Kind, Name, SessionId, Stamp, StripeId, Tag, TargetId,
@@ -36,7 +36,7 @@ calls! {
     140, Client: SetLock => Epoch;
     141, Client: TestLock => Option<Lock>;
     142, Client: CancelLock => ();
-    143, Client: FlockClosing => ();
+    143, Client: LockClosing => ();
 }
 
 /// The most items in one [`Reclaim`] or [`Return`], so that it fits a message.
@@ -243,10 +243,11 @@ pub struct TestLock(pub Lock);
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CancelLock(pub WaitId);
 
-/// A descriptor with this flock was closed. If it was the last, the kernel says so only after
+/// A descriptor with this flock or OFD lock was closed. If it was the last, the kernel says so only after
 /// `close` has returned, so for a moment others wait for the lock instead of failing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct FlockClosing {
+pub struct LockClosing {
     pub ino: Ino,
+    pub family: Family,
     pub owner: Owner,
 }

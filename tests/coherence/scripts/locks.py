@@ -6,8 +6,9 @@ import os
 import signal
 import struct
 import sys
+import threading
 from collections.abc import Callable
-from fcntl import F_OFD_SETLK, F_OFD_SETLKW, F_RDLCK, F_SETLK, F_SETLKW, F_UNLCK, F_WRLCK
+from fcntl import F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW, F_RDLCK, F_SETLK, F_SETLKW, F_UNLCK, F_WRLCK
 from functools import partial
 from pathlib import Path
 
@@ -157,6 +158,92 @@ def flock_is_free_once_closed(a: Path, b: Path) -> None:
 
 
 @case
+def a_late_release_spares_the_next_description(a: Path, b: Path) -> None:
+    """The kernel gives the next open file the address of the last, and so the same owner."""
+
+    def cycle(name: str) -> None:
+        far = rw(b / name)
+        for _ in range(300):
+            fd = rw(a / name)
+            lock(fd, F_OFD_SETLK, F_WRLCK)
+            with refused(errno.EAGAIN):
+                lock(far, F_OFD_SETLK, F_WRLCK)
+            os.close(fd)
+            fd = rw(a / name)
+            lock(fd, F_OFD_SETLK, F_WRLCK, 0, 1)
+            lock(far, F_OFD_SETLKW, F_WRLCK, 1, 1)
+            with refused(errno.EAGAIN):
+                lock(far, F_OFD_SETLK, F_WRLCK, 0, 1)
+            lock(far, F_OFD_SETLK, F_UNLCK)
+            os.close(fd)
+
+    together(*(partial(cycle, f"f{n}") for n in range(3)))
+
+
+@case
+def a_description_lock_is_free_once_closed(a: Path, b: Path) -> None:
+    others = [rw(a / "f"), rw(b / "f")]
+    for other in others * 100:
+        fd = rw(a / "f")
+        lock(fd, F_OFD_SETLK, F_WRLCK)
+        os.close(fd)
+        lock(other, F_OFD_SETLK, F_WRLCK)
+        lock(other, F_OFD_SETLK, F_UNLCK)
+
+
+@case
+def a_holder_that_keeps_closing_copies_keeps_nobody_waiting(a: Path, b: Path) -> None:
+    """A script under flock(1) does this: each command that it runs closes the descriptor."""
+
+    def close_copies() -> None:
+        while True:
+            os.close(os.dup(fd))
+            closes[0] += 1
+
+    def attempt() -> None:
+        with refused(errno.EAGAIN):
+            fcntl.flock(rw(b / "f"), fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    fd, closes = rw(a / "f"), shared_numbers(1)
+    fcntl.flock(fd, fcntl.LOCK_EX)
+    closer = Child(close_copies)
+    eventually(lambda: closes[0] > 0, "the first close")
+    other = Child(attempt)
+    eventually(lambda: other.ends_within(0), "the refusal", 5)
+    other.result()
+    closer.kill()
+
+
+@case
+def a_description_finds_its_own_lock(a: Path, b: Path) -> None:
+    def own(fd: int) -> tuple[int, ...]:
+        return FLOCK.unpack(fcntl.fcntl(fd, F_OFD_GETLK, FLOCK.pack(F_UNLCK, 0, 0, 0, 0)))[:4]
+
+    fd = rw(a / "f")
+    lock(fd, F_OFD_SETLK, F_RDLCK, 5, 10)
+    expect(blocker(a / "f", F_WRLCK), (F_RDLCK, 5, 10, 0), "a lock that no process owns")
+    # Before Linux 6.5 the question is invalid.
+    if tuple(map(int, os.uname().release.split(".")[:2])) >= (6, 5):
+        expect(own(fd), (F_RDLCK, os.SEEK_SET, 5, 10), "its own")
+        expect(own(rw(b / "f"))[0], F_UNLCK, "another's")
+
+
+@case
+def a_wait_outlasts_what_other_threads_do(a: Path, b: Path) -> None:
+    holder, fd = rw(b / "f"), rw(a / "f")
+    lock(holder, F_OFD_SETLK, F_WRLCK, 0, 1)
+    waiter = threading.Thread(target=lock, args=(fd, F_SETLKW, F_WRLCK, 0, 2))
+    waiter.start()
+    for _ in range(20):
+        lock(fd, F_SETLK, F_WRLCK, 1, 1)
+        os.close(rw(a / "f"))
+    expect(waiter.is_alive(), True, "the wait goes on")
+    lock(holder, F_OFD_SETLK, F_UNLCK)
+    waiter.join()
+    expect([is_free(b / "f", F_RDLCK, n, 1) for n in range(3)], [False, False, True], "free bytes")
+
+
+@case
 def waiters_wake_in_the_end(a: Path, b: Path) -> None:
     for locker in LOCKERS:
         fd = rw(a / locker.__name__)
@@ -239,6 +326,21 @@ def deadlock_is_refused(a: Path, b: Path) -> None:
             held, wanted = (mount / name, byte), (mount / next_name, next_byte)
             jobs.append(partial(cross, held, wanted, me, ready))
         expect(sum(together(*jobs)), 1, f"refusals in the ring {ring}")
+
+
+@case
+def descriptions_are_never_deadlocked(a: Path, b: Path) -> None:
+    """Another thread or process can unlock for a description that waits."""
+    fds = [rw(a / "f"), rw(b / "f")]
+    for byte, fd in enumerate(fds):
+        lock(fd, F_OFD_SETLK, F_WRLCK, byte, 1)
+    waiters = [Child(lock, fd, F_OFD_SETLKW, F_WRLCK, 1 - byte, 1) for byte, fd in enumerate(fds)]
+    for waiter in waiters:
+        expect(waiter.ends_within(WHILE), False, "a wait has ended")
+    for byte, fd in enumerate(fds):
+        lock(fd, F_OFD_SETLK, F_UNLCK, byte, 1)
+    for waiter in waiters:
+        waiter.result()
 
 
 @case

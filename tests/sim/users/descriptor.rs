@@ -180,10 +180,18 @@ impl Opened<'_> {
     /// Until the descriptor is closed.
     pub(super) async fn lock(&self, family: Family) -> Option<()> {
         let (mount, ino, mode) = (self.mount, self.file.ino(), Some(Mode::Exclusive));
-        let lock =
-            Lock { ino, family, owner: self.owner(), pid: 1, first: 0, last: u64::MAX, mode };
+        let lock = Lock {
+            ino,
+            family,
+            owner: self.owner(),
+            scope: Default::default(),
+            pid: 1,
+            first: 0,
+            last: u64::MAX,
+            mode,
+        };
         mount.begin();
-        let taken = mount.client.set_lock(&self.file, lock, Some(std::future::pending())).await;
+        let taken = mount.client.set_lock(&self.file, lock, 0, Some(std::future::pending())).await;
         mount.vet(self.since, taken)?;
         mount.cluster.history.lock().descriptors[self.fd.0].locked = Some(mount.world().tick());
         mount.world().note(format_args!("{:?} has the lock", self.fd));

@@ -10,7 +10,7 @@ use fuser::{
     ReplyXattr, Request,
 };
 use plait_proto::change::{Make, New, Remove, SetXattr};
-use plait_proto::lock::{self, Family, Lock};
+use plait_proto::lock::{self, Family, Lock, Scope};
 use plait_proto::{Attr, FsResult, Name};
 
 use super::Dispatcher;
@@ -134,7 +134,8 @@ impl Dispatcher {
         pid: u32,
     ) -> FsResult<Lock> {
         let (ino, owner) = (self.0.numbering.ino(ino), lock::Owner(owner.0));
-        Ok(Lock { ino, family: Family::Fcntl, owner, pid, first, last, mode: lock_mode(kind)? })
+        let (family, scope) = (Family::Fcntl, Scope::Unknown);
+        Ok(Lock { ino, family, owner, scope, pid, first, last, mode: lock_mode(kind)? })
     }
 
     /// Unlike other calls, a wait for a lock ends at any signal.
@@ -146,10 +147,10 @@ impl Dispatcher {
         wait: bool,
         reply: ReplyEmpty,
     ) {
-        let id = req.request_id();
+        let (id, caller) = (req.request_id(), Caller::of(req));
         let work = async move |fs: Arc<Fs>| {
             let interrupt = wait.then(|| fs.interrupts.raised(id));
-            fs.client.set_lock(fs.handles.get(fh)?.file()?, lock?, interrupt).await
+            fs.set_lock(caller, fs.handles.get(fh)?.file()?, lock?, interrupt).await
         };
         self.0.serve(req, reply, work, done);
     }

@@ -1,5 +1,3 @@
-use plait_proto::lock::Mode;
-
 use super::*;
 
 const A: SessionId = SessionId(1);
@@ -8,7 +6,8 @@ const C: SessionId = SessionId(3);
 const WAIT: Option<WaitId> = Some(WaitId(1));
 
 fn bytes(first: u64, last: u64, mode: Option<Mode>) -> Lock {
-    Lock { ino: Ino(7), family: Family::Fcntl, owner: Owner(1), pid: 42, first, last, mode }
+    let (family, scope) = (Family::Fcntl, Scope::Process);
+    Lock { ino: Ino(7), family, owner: Owner(1), scope, pid: 42, first, last, mode }
 }
 
 fn write(first: u64, last: u64) -> Lock {
@@ -76,7 +75,7 @@ fn a_flock_that_may_be_closing_is_waited_for_briefly() {
     let (locks, now) = (&Table::new(), Instant::now());
     let lock = flock(Mode::Exclusive);
     set(locks, A, lock, None).unwrap();
-    locks.closing(A, lock.ino, lock.owner, now);
+    locks.closing(A, &LockClosing { ino: lock.ino, family: lock.family, owner: lock.owner }, now);
     assert_eq!(set_at(locks, B, SetLock { lock, wait: None }, now).0, Ok(Verdict::Closing));
     assert_eq!(
         set_at(locks, B, SetLock { lock, wait: None }, now + CLOSING_GRACE).0,

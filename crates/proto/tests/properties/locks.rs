@@ -1,7 +1,7 @@
 //! One owner's lock ranges against a table with a cell for each byte.
 
 use plait_proto::Ino;
-use plait_proto::lock::{Family, Held, Lock, Mode, Owner};
+use plait_proto::lock::{Family, Held, Lock, Mode, Owner, Scope};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -25,6 +25,7 @@ proptest! {
             ino: Ino(1),
             family: Family::Fcntl,
             owner: Owner(1),
+            scope: Scope::Process,
             pid: 1,
             first: base + first,
             last: base + last,
