@@ -52,7 +52,7 @@ pub(crate) const PARSERS: &[Parser] = &[
 
 fn hellos() -> Vec<Vec<u8>> {
     let hello = |(choice, flags): (u8, u8)| {
-        [&[choice], &b"PLAITRPC"[..], &[1, 0, 1, 0, flags, 0, 0, 0], &fuzzing::FS.0, &[0; 65]]
+        [&[choice], &b"PLAITRPC"[..], &[2, 0, 2, 0, flags, 0, 0, 0], &fuzzing::FS.0, &[0; 65]]
             .concat()
     };
     [(0, 1), (1, 0), (1, 3), (2, 3)].map(hello).into()

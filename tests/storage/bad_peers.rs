@@ -115,8 +115,8 @@ fn bad_bytes_cost_their_sender_the_connection() {
             (b"GET / HTTP/1.1\r\n\r\n".to_vec(), 0),
             (noise(100 * KIB), 0),
             (good.bytes(), 0),
-            (hello_to(FsId([0; 16]), [2, 9], 0), 64),
-            (hello_to(FsId([0; 16]), [1, 1], NAMES_FILESYSTEM), 64),
+            (hello_to(FsId([0; 16]), [1, 1], 0), 64),
+            (hello_to(FsId([0; 16]), [2, 2], NAMES_FILESYSTEM), 64),
             (wrong_proof, 65),
         ];
         for (bytes, answer_bytes) in greetings {

@@ -44,7 +44,7 @@ impl Server {
     }
 
     pub(crate) fn hello(&self, flags: u32) -> Vec<u8> {
-        hello_to(self.fs, [1, 1], flags)
+        hello_to(self.fs, [2, 2], flags)
     }
 
     /// Claims these flags, and proves that it holds the client key. The verdict is yet to be read.

@@ -1,7 +1,6 @@
 //! Why a connection could not be made, or ended.
 
 use std::net::{IpAddr, SocketAddr};
-use std::ops::RangeInclusive;
 
 use plait_proto::{FsError, FsId};
 
@@ -36,11 +35,11 @@ pub enum NetError {
     #[error("{peer} does not speak Plait's protocol; check the address and the port")]
     NotPlait { peer: SocketAddr },
     #[error(
-        "{peer} speaks protocol versions {} to {}, and this program {} to {}; upgrade the older \
-         of the two",
-        theirs.start(), theirs.end(), ours.start(), ours.end()
+        "{peer} speaks protocol {theirs}, and this program protocol {ours}; upgrade {}: unmount \
+         everywhere, stop the servers, install one release on all nodes, and start them again",
+        if theirs < ours { "that node" } else { "this node" }
     )]
-    Version { peer: SocketAddr, ours: RangeInclusive<u16>, theirs: RangeInclusive<u16> },
+    Version { peer: SocketAddr, ours: u16, theirs: u16 },
     #[error(
         "{peer} belongs to another filesystem, {theirs}, not to {ours}; check the address and \
          the config"

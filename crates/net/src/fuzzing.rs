@@ -92,7 +92,7 @@ fn is_agreeable(hello: &[u8]) -> bool {
     let number = |at: usize| u16::from_le_bytes([hello[at], hello[at + 1]]);
     hello.len() >= 64
         && hello.starts_with(b"PLAITRPC")
-        && (number(8)..=number(10)).contains(&1)
+        && (number(8)..=number(10)).contains(&2)
         && (hello[12] & 1 == 0 || hello[16..32] == FS.0)
 }
 

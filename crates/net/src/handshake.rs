@@ -3,8 +3,6 @@
 //!
 //! The dialler proves first, so a stranger gets nothing from a server that was made with its key.
 
-use std::ops::RangeInclusive;
-
 use bytes::{Buf, BufMut};
 use plait_proto::FsId;
 use tokio::io::AsyncReadExt;
@@ -13,7 +11,8 @@ use crate::link::Stream;
 use crate::{Key, NetError, Role, key};
 
 const MAGIC: [u8; 8] = *b"PLAITRPC";
-const VERSIONS: RangeInclusive<u16> = 1..=1;
+/// The one protocol that this program speaks. Any change to a frame or a message raises it.
+const PROTOCOL: u16 = 2;
 /// A hello has this size and layout in every version, so that any two can say how they differ.
 const HELLO_BYTES: usize = 64;
 
@@ -46,7 +45,8 @@ pub(crate) struct Terms<'a> {
 
 struct Hello {
     bytes: [u8; HELLO_BYTES],
-    versions: RangeInclusive<u16>,
+    /// The oldest and the newest that its sender speaks.
+    protocols: [u16; 2],
     flags: u32,
     fs: Option<FsId>,
 }
@@ -59,12 +59,12 @@ impl Hello {
         let mut bytes = [0; HELLO_BYTES];
         let mut out = &mut bytes[..];
         out.put_slice(&MAGIC);
-        out.put_u16_le(*VERSIONS.start());
-        out.put_u16_le(*VERSIONS.end());
+        let protocols = [PROTOCOL; 2];
+        protocols.into_iter().for_each(|protocol| out.put_u16_le(protocol));
         out.put_u32_le(flags);
         out.put_slice(&fs.map_or([0; 16], |fs| fs.0));
         out.put_slice(&nonce);
-        Ok(Self { bytes, versions: VERSIONS, flags, fs })
+        Ok(Self { bytes, protocols, flags, fs })
     }
 
     async fn read(stream: &mut Stream) -> Result<Self, NetError> {
@@ -76,18 +76,19 @@ impl Hello {
         let mut bytes = [0; HELLO_BYTES];
         Buf::chain(&magic[..], &rest[..]).copy_to_slice(&mut bytes);
         let mut rest = &rest[..];
-        let versions = rest.get_u16_le()..=rest.get_u16_le();
+        let protocols = [rest.get_u16_le(), rest.get_u16_le()];
         let flags = rest.get_u32_le();
         let fs = (flags & NAMES_FILESYSTEM != 0).then(|| FsId(rest.get_u128().to_be_bytes()));
-        Ok(Self { bytes, versions, flags, fs })
+        Ok(Self { bytes, protocols, flags, fs })
     }
 
     /// Both ends run this on the same two hellos, so neither has to tell the other why it leaves.
     fn agree(&self, theirs: &Self, stream: &Stream) -> Result<FsId, NetError> {
         let peer = stream.peer;
-        if !self.versions.clone().any(|version| theirs.versions.contains(&version)) {
-            let (ours, theirs) = (self.versions.clone(), theirs.versions.clone());
-            return Err(NetError::Version { peer, ours, theirs });
+        let [oldest, newest] = theirs.protocols;
+        let nearest = PROTOCOL.max(oldest).min(newest);
+        if nearest != PROTOCOL {
+            return Err(NetError::Version { peer, ours: PROTOCOL, theirs: nearest });
         }
         match (self.fs, theirs.fs) {
             (Some(ours), Some(theirs)) if ours != theirs => {

@@ -79,9 +79,9 @@ fn a_handshake_has_its_golden_bytes() {
     run(async {
         let server = Server::start().await;
         let mut raw = Raw::dial(&server).await;
-        raw.send(&hello([1, 1], 1)).await;
+        raw.send(&hello([2, 2], 1)).await;
         let flags = if wire() == plait_net::Wire::Rdma { 1 | 4 } else { 1 };
-        assert_eq!(raw.read(64).await[..32], hello([1, 1], flags)[..32]);
+        assert_eq!(raw.read(64).await[..32], hello([2, 2], flags)[..32]);
         Raw::greet(&server).await;
     });
 }

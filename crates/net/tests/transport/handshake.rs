@@ -49,7 +49,7 @@ fn a_proof_holds_for_one_role_and_one_handshake() {
     run(async {
         let server = Server::start().await;
         let client_secret = secret(&server.key.client());
-        let (as_client, as_admin) = (hello([1, 1], 1), hello([1, 1], 1 | 2));
+        let (as_client, as_admin) = (hello([2, 2], 1), hello([2, 2], 1 | 2));
 
         let mut raw = Raw::dial(&server).await;
         raw.send(&as_admin).await;
@@ -69,10 +69,12 @@ fn a_proof_holds_for_one_role_and_one_handshake() {
 fn a_server_names_its_versions_and_ignores_other_protocols() {
     run(async {
         let server = Server::start().await;
-        let mut raw = Raw::dial(&server).await;
-        raw.send(&hello([2, 5], 1)).await;
-        let answer = raw.until_closed().await;
-        assert_eq!((answer.len(), &answer[..12]), (64, &b"PLAITRPC\x01\0\x01\0"[..]));
+        for other in [[1, 1], [3, 5]] {
+            let mut raw = Raw::dial(&server).await;
+            raw.send(&hello(other, 1)).await;
+            let answer = raw.until_closed().await;
+            assert_eq!((answer.len(), &answer[..12]), (64, &b"PLAITRPC\x02\0\x02\0"[..]));
+        }
 
         let mut raw = Raw::dial(&server).await;
         raw.send(b"GET / HTTP/1.1\r\n\r\n").await;
@@ -97,12 +99,14 @@ async fn refusal_after(answer: Vec<u8>) -> NetError {
 #[test]
 fn a_dialler_says_what_is_wrong_with_a_server() {
     run(async {
-        let newer = refusal_after(hello([2, 3], 1)).await;
-        assert!(newer.is_permanent());
-        assert!(newer.to_string().contains("versions 2 to 3, and this program 1 to 1"), "{newer}");
+        for (theirs, older) in [(1, "that node"), (3, "this node")] {
+            let refusal = refusal_after(hello([theirs; 2], 1)).await;
+            let told = format!("protocol {theirs}, and this program protocol 2; upgrade {older}");
+            assert!(refusal.is_permanent() && refusal.to_string().contains(&told), "{refusal}");
+        }
         let other = refusal_after(b"SSH-2.0-something\r\n".to_vec()).await;
         assert!(matches!(other, NetError::NotPlait { .. }), "{other}");
-        let keyless = refusal_after([hello([1, 1], 1), vec![0; 33]].concat()).await;
+        let keyless = refusal_after([hello([2, 2], 1), vec![0; 33]].concat()).await;
         assert!(matches!(keyless, NetError::Impostor { .. }), "{keyless}");
         let mute = refusal_after(Vec::new()).await;
         assert!(!mute.is_permanent() && mute.to_string().contains("does not answer"), "{mute}");
