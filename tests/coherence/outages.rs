@@ -11,6 +11,38 @@ fn object_servers_stall() {
 }
 
 #[test]
+fn waiting_processes_can_be_killed() {
+    for plan in [cluster(), cluster().options("page_cache")] {
+        script(&plan.start(), "stalls", &["any-signals-end-a-waiting-process"]);
+    }
+}
+
+#[test]
+fn waiting_readers_hold_no_lease() {
+    for plan in [cluster(), cluster().options("page_cache")] {
+        script(&plan.start(), "stalls", &["waiting-reader-gives-way-to-a-removal"]);
+    }
+}
+
+#[test]
+fn waiting_changes_hold_up_no_other() {
+    let case = "waiting-changes-stop-no-other-and-die-with-their-processes";
+    script(&cluster().start(), "stalls", &[case]);
+}
+
+#[test]
+fn stalled_writes_leave_room() {
+    let cluster = cluster().options("max_dirty=8M,flush_after=1h").start();
+    script(&cluster, "stalls", &["stalled-writes-leave-room-for-others"]);
+}
+
+#[test]
+fn queued_writes_take_bounded_memory() {
+    let cluster = cluster().options("data_cache=64M").start();
+    script(&cluster, "stalls", &["queued-writes-stay-within-the-cache"]);
+}
+
+#[test]
 fn mtime_tells_of_writes_alone() {
     let cases = ["restart-leaves-mtime-alone", "dead-writer-still-moves-mtime"];
     script(&cluster().start(), "outages", &cases);

@@ -188,3 +188,47 @@ os.read(f, 1 << 20); print(flush=True); os.ftruncate(out, 0)'";
     job.wait();
     assert_eq!(root(&cluster, "sleep 0.3; cat out").ok(), "new\n");
 }
+
+/// Job 1 is capped, and repeats `call` in four processes. Job 2 makes it 300 times meanwhile.
+/// Returns how many calls job 1 has made in that time, and how long that was.
+fn beside_a_capped_job(cap: &str, call: &str) -> (u64, f64) {
+    let cluster = cluster().start();
+    root(&cluster, &format!("mkdir d; head -c 1M /dev/zero >log; plait limit 1 {cap}")).ok();
+    cluster.down();
+    cluster.up();
+    let tally = cluster.scratch().join("tally");
+    let program = |times: &str| {
+        format!(
+            "exec python3 -c 'import itertools, os, sys, time
+log = os.open(\"log\", os.O_WRONLY | os.O_APPEND | os.O_DIRECT)
+began = time.monotonic()
+for n in {times}:
+    name = f\"d/{{os.getpid()}}.{{n}}\"; {call}
+    os.write(2, b\".\")
+print(time.monotonic() - began)'"
+        )
+    };
+    let endless = format!("{} 2>>{}", program("itertools.count()"), tally.display());
+    let _capped = [(); 4].map(|()| root(&cluster, &endless).env("SLURM_JOB_ID", "1").spawn());
+    let calls = || std::fs::metadata(&tally).map_or(0, |tally| tally.len());
+    eventually("the capped job runs", 20, || calls() >= 8);
+    let before = calls();
+    let seconds = root(&cluster, &program("range(300)")).env("SLURM_JOB_ID", "2").ok();
+    (calls() - before, seconds.trim().parse().unwrap())
+}
+
+#[test]
+fn a_cap_slows_no_other_job_in_its_directory() {
+    for call in ["open(name, \"w\").close()", "os.mkdir(name)"] {
+        let (capped, seconds) = beside_a_capped_job("--ops 10", call);
+        // Behind the capped job's lock, the two would take turns.
+        assert!(capped < 150, "{call}: {capped} capped calls beside 300 others in {seconds} s");
+    }
+}
+
+#[test]
+fn a_cap_slows_no_other_job_that_appends_to_its_file() {
+    let (_, seconds) = beside_a_capped_job("--ops 2", "os.write(log, bytes(512))");
+    // Behind the capped job's lock, each append would take half a second or more.
+    assert!(seconds < 50.0, "300 appends took {seconds} s");
+}

@@ -27,6 +27,9 @@ pub(crate) struct Cluster {
     pub term: Duration,
     /// The MDS first.
     pub servers: Vec<Arc<Server>>,
+    /// In some runs the only faults are long outages of the other object servers, and then the
+    /// files on this target must not notice.
+    pub spared: Option<TargetId>,
 }
 
 pub(crate) struct Server {
@@ -87,8 +90,11 @@ impl Cluster {
             let (serving, run) = Default::default();
             Arc::new(Server { hosts, tripwire, serving, media, run })
         };
+        let servers = (0..world.pick(&[3, 3, 4])).map(server).collect();
+        let last_target = TargetId((targets.start - 1).into());
         let cluster = Arc::new(Self {
-            servers: (0..world.pick(&[3, 3, 4])).map(server).collect(),
+            servers,
+            spared: world.percent(20).then_some(last_target),
             world: world.clone(),
             wires: Wires::new(world),
             history: Mutex::default(),

@@ -11,12 +11,18 @@ use crate::cluster::{Cluster, Crash, Server};
 use crate::machine::{Cut, Ending, Host, Tamper, Trap, Tripwire};
 use crate::nodes::Node;
 
+/// Longer than any timeout of the servers or the clients, but for the longest term.
+pub(crate) const OUTAGE_MILLIS: std::ops::Range<u64> = 15_000..45_000;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Fault {
     KillServer,
     Reset,
     Duplicate,
     KillClient,
+    KillCaller,
+    HungDisk,
+    LongOutage,
     PauseServer,
     Delay,
     Partition,
@@ -28,8 +34,10 @@ pub(crate) enum Fault {
 
 impl Fault {
     /// No user may notice these.
-    pub(crate) const MILD: [Self; 4] =
-        [Self::KillServer, Self::Reset, Self::Duplicate, Self::KillClient];
+    pub(crate) const MILD: [Self; 5] =
+        [Self::KillServer, Self::Reset, Self::Duplicate, Self::KillClient, Self::KillCaller];
+    /// Only those who need the server may notice these, and only as a wait.
+    pub(crate) const OUTAGES: [Self; 2] = [Self::HungDisk, Self::LongOutage];
     pub(crate) const HARSH: [Self; 7] = [
         Self::PauseServer,
         Self::Delay,
@@ -46,6 +54,9 @@ impl Fault {
             Self::Reset => "resets",
             Self::Duplicate => "duplicates",
             Self::KillClient => "killed clients",
+            Self::KillCaller => "killed callers",
+            Self::HungDisk => "hung disks",
+            Self::LongOutage => "long outages",
             Self::PauseServer => "paused servers",
             Self::Delay => "delays",
             Self::Partition => "partitions",
@@ -69,8 +80,12 @@ impl Saboteur<'_> {
         let harshness = world.pick(&[0, 15, 30, 60]);
         let mild = Fault::MILD.into_iter().filter(|_| world.percent(50));
         let harsh = Fault::HARSH.into_iter().filter(|_| world.percent(harshness));
-        let mut kinds: Vec<_> = mild.chain(harsh).collect();
+        let outages = Fault::OUTAGES.into_iter().filter(|_| world.percent(10));
+        let mut kinds: Vec<_> = mild.chain(harsh).chain(outages).collect();
         kinds.extend(kinds.is_empty().then_some(Fault::KillServer));
+        if self.cluster.spared.is_some() {
+            kinds = [Fault::OUTAGES, [Fault::KillCaller, Fault::Reset]].concat();
+        }
         let longest_calm = world.pick(&[1000, 3000, 8000]);
         world.note(format_args!("{kinds:?}, {:?}, a term of {:?}", world.pace, self.cluster.term));
         while Instant::now() < end {
@@ -98,6 +113,8 @@ impl Saboteur<'_> {
         let Cluster { world, wires, servers, .. } = &**self.cluster;
         let server = if world.percent(30) { servers[0].clone() } else { world.pick(servers) };
         let node = world.pick(self.nodes);
+        let oss =
+            world.pick(&servers[1..servers.len() - usize::from(self.cluster.spared.is_some())]);
         let trap = |tamper, by_dialler| {
             wires.set(Trap { tamper, least_bytes: world.pick(&[0, 58, 58, 1024]), by_dialler });
         };
@@ -110,6 +127,18 @@ impl Saboteur<'_> {
             }
             Fault::Delay => trap(Tamper::Delay(self.span()), world.percent(50)),
             Fault::KillClient => node.crash(world.pick(&[Ending::Killed, Ending::PowerLoss])),
+            Fault::KillCaller => node.kill_caller(),
+            Fault::HungDisk => {
+                oss.process().iter().for_each(|p| p.hang_disks(world.millis(OUTAGE_MILLIS)));
+            }
+            // A server that is down already would stay so for a second outage.
+            Fault::LongOutage if oss.process().is_none() => {}
+            Fault::LongOutage => {
+                let downtime = world.millis(OUTAGE_MILLIS);
+                world.trouble(downtime);
+                self.cluster
+                    .crash(&oss, Crash { ending: Ending::Killed, downtime, failover: None });
+            }
             Fault::PauseServer => server.process().iter().for_each(|p| p.pause(self.span())),
             Fault::FreezeClient if world.percent(60) => {
                 let tamper = Tamper::Strand(self.span().max(self.span()));

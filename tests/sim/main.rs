@@ -62,13 +62,16 @@ fn promises_hold_under_faults() {
     failed.sort_unstable();
     assert!(failed.is_empty(), "replay with PLAIT_TEST_RUNS=1 and PLAIT_TEST_SEED in {failed:?}");
     let effects = [
+        "cancelled calls",
         "evictions",
+        "files used during an outage",
         "hits in a cache on disk",
         "failed writes to a target",
         "power losses that rolled the store back",
         "power losses that tore objects",
     ];
-    for what in Fault::MILD.into_iter().chain(Fault::HARSH).map(Fault::name).chain(effects) {
+    let faults = Fault::MILD.into_iter().chain(Fault::OUTAGES).chain(Fault::HARSH);
+    for what in faults.map(Fault::name).chain(effects) {
         assert!(runs < QUICK_SEEDS || counts.contains_key(what), "there were no {what}");
     }
 }

@@ -19,12 +19,14 @@ pub(crate) struct Node {
     pub idle: Watch<Option<Mount>>,
     site: Arc<Site>,
     run: Mutex<(Arc<Process>, u32)>,
+    mount: Mutex<Option<Mount>>,
 }
 
 impl Node {
     pub(crate) fn start(site: &Arc<Site>, host: Host) -> Arc<Self> {
         let run = Mutex::new((Process::new(&site.cluster.world, host), 0));
-        let node = Arc::new(Self { host, idle: Watch::default(), site: site.clone(), run });
+        let (idle, mount) = Default::default();
+        let node = Arc::new(Self { host, idle, site: site.clone(), run, mount });
         tokio::spawn(node.clone().live());
         node
     }
@@ -42,13 +44,22 @@ impl Node {
         }
     }
 
+    pub(crate) fn kill_caller(&self) {
+        self.mount.lock().iter().for_each(Mount::kill_caller);
+    }
+
     async fn live(self: Arc<Self>) {
         let (site, world) = (&self.site, &self.site.cluster.world);
         loop {
             let process = self.process();
             if let Some(mount) = site.mount(process.clone()).await {
                 let user = |_| process.spawn(site.clone().work(mount.clone()));
-                let users: Vec<_> = (0..world.between(1..3)).map(user).collect();
+                let mut users: Vec<_> = (0..world.between(1..3)).map(user).collect();
+                if let Some(target) = site.cluster.spared {
+                    users.push(process.spawn(site.clone().stand_by(mount.clone(), target)));
+                    users.push(process.spawn(site.clone().keep_giving_up(mount.clone())));
+                }
+                *self.mount.lock() = Some(mount.clone());
                 let all_left = async {
                     for user in users {
                         drop(user.await);

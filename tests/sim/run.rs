@@ -11,7 +11,7 @@ use plait_proto::admin::Totals;
 use tokio::time::{sleep, timeout};
 
 use crate::cluster::{Cluster, Crash};
-use crate::faults::Saboteur;
+use crate::faults::{OUTAGE_MILLIS, Saboteur};
 use crate::history::Mishap;
 use crate::machine::{Ending, Host, Process};
 use crate::nodes::Node;
@@ -84,8 +84,13 @@ async fn play(world: Arc<World>) -> Result<(), String> {
     Saboteur { cluster, nodes: &nodes }.run(end).await;
 
     world.note("faults stop");
+    // The users go on through what is left of the outages.
+    if cluster.spared.is_some() {
+        within(RECOVERY + Duration::from_millis(OUTAGE_MILLIS.end), "an outage", cluster.calm())
+            .await?;
+    }
     site.closing.replace(true);
-    let limit = RECOVERY + cluster.term * RECOVERY_TERMS;
+    let limit = RECOVERY + cluster.term * RECOVERY_TERMS + world.trouble_left();
     let mut mounts = Vec::new();
     for node in &nodes {
         mounts.push(within(limit, "a user", node.idle.wait_for(Clone::clone)).await?);

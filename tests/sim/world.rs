@@ -117,8 +117,12 @@ impl World {
         self.silences.lock().iter().filter(|(cut, _)| matters(*cut)).map(|(_, span)| *span).sum()
     }
 
+    pub(crate) fn trouble_left(&self) -> Duration {
+        self.troubled_until.lock().saturating_sub(self.elapsed())
+    }
+
     pub(crate) fn is_troubled(&self) -> bool {
-        self.elapsed() < *self.troubled_until.lock()
+        !self.trouble_left().is_zero()
     }
 
     pub(crate) fn tick(&self) -> Tick {

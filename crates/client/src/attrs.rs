@@ -83,7 +83,7 @@ impl Client {
     /// Makes a change to one inode, after our own writes so that it follows them.
     async fn alter(&self, ino: Ino, op: Op) -> FsResult<Entry> {
         if let Some(node) = self.table.find(ino) {
-            self.flush_all(&node).await;
+            self.flush_unless_cancelled(&node).await?;
         }
         let entry = self.change(op, &[]).await?.into_iter().next().ok_or(FsError::Stale);
         self.attr_changed(ino);

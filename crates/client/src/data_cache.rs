@@ -12,7 +12,7 @@ use plait_host::Instant;
 use plait_proto::{Ino, MAX_PAYLOAD_BYTES, Stamp, StripeId};
 use rangemap::RangeSet;
 use rustc_hash::FxHashMap;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore};
 
 use crate::allowance::Purse;
 use crate::extents::Extents;
@@ -67,6 +67,8 @@ pub(crate) struct FileData {
     pub edition: Stamp,
     /// Bytes that have landed under this lease in parcels of a full MiB.
     pub streamed: u64,
+    /// Bounds the callers that are flushing the file.
+    pub flushers: Option<Arc<Semaphore>>,
     pub purse: Option<Purse>,
     /// Whose work it is to send the dirty bytes.
     pub writer: Option<Arc<Job>>,
@@ -134,6 +136,8 @@ pub(crate) struct DataCache {
     pub unlanded: AtomicU64,
     /// Dirty.
     pub unsent: AtomicU64,
+    /// How much of `unlanded` waits for stalled targets, and when that was counted.
+    pub stalled: Mutex<Option<(Instant, u64)>>,
     /// Rung when `unlanded` falls.
     pub landed: Notify,
     /// The last writer to want room waited in vain, so the next need not wait.
@@ -158,6 +162,7 @@ impl DataCache {
             dirty_limit: tuning.dirty_bytes.min(tuning.data_cache_bytes / 2),
             unlanded: AtomicU64::new(0),
             unsent: AtomicU64::new(0),
+            stalled: Mutex::default(),
             landed: Notify::new(),
             jammed: AtomicBool::new(false),
             unflushed: Mutex::default(),

@@ -110,12 +110,13 @@ impl Client {
     /// `fcntl` locks on the file.
     pub async fn flush(&self, file: &File, owner: Option<Owner>) -> FsResult<()> {
         let unlock = self.descriptor_closing(file, owner);
+        let mut flushed = Ok(());
         if file.writable {
-            self.flush_all(&file.node).await;
+            flushed = self.flush_unless_cancelled(&file.node).await;
             self.note_closing(&file.node);
         }
         let unlocked = self.descriptor_closed(file, unlock).await;
-        if file.writable { file.check().and(unlocked) } else { unlocked }
+        if file.writable { file.check().and(flushed).and(unlocked) } else { unlocked }
     }
 
     /// Ends the use of `file`, once no descriptor or mapping is left.
@@ -127,7 +128,7 @@ impl Client {
             tracing::warn!(ino = %file.ino(), "cannot release locks: {error}");
         }
         if file.writable {
-            self.flush_all(&file.node).await;
+            self.flush_at_close(&file.node).await;
         }
         self.count_out(file);
     }

@@ -22,6 +22,8 @@ use crate::{Client, Job};
 
 pub(crate) const WHOLE_FILE: Range<u64> = 0..u64::MAX;
 const SHORTEST_TICK: Duration = Duration::from_millis(10);
+/// A promotion that takes longer most likely waits for its target.
+const SLOW_PROMOTION: Duration = Duration::from_millis(500);
 
 /// Dirty bytes on their way to a server.
 struct Flight {
@@ -164,9 +166,19 @@ impl Client {
             self.commit(node, true).await;
             return true;
         }
-        let Err(error) = self.change(Op::Promote { ino: node.ino, end }, &[]).await else {
-            return false;
+        let promote = Op::Promote { ino: node.ino, end };
+        // Only a call of our own shows us that the target is stalled.
+        let probe = async {
+            tokio::time::sleep(SLOW_PROMOTION).await;
+            self.await_targets_of(&promote).await;
+            std::future::pending().await
         };
+        let promoted = tokio::select! {
+            biased;
+            promoted = self.change(promote.clone(), &[]) => promoted,
+            never = probe => never,
+        };
+        let Err(error) = promoted else { return false };
         let (flight, _) = {
             let mut state = node.state.lock();
             let ranges = sendable(&state, &WHOLE_FILE);

@@ -1,5 +1,6 @@
 //! Getting a lease, and keeping it for the length of one call.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -9,6 +10,7 @@ use plait_proto::oss::Pass;
 use plait_proto::{FsError, FsResult, Lease, SessionId};
 
 use crate::Client;
+use crate::cancel::unless_cancelled;
 use crate::node::{Node, Phase, State};
 use crate::session::Answer;
 
@@ -108,8 +110,11 @@ impl Client {
     }
 
     pub(crate) async fn hold(&self, node: &Arc<Node>, mut want: Want) -> FsResult<Hold> {
+        // No signal ends the kernel's wait for its pages to be written back. Their bytes are no
+        // worse off in our cache while the MDS is away.
+        let needs_trust = want.patience != Some(Duration::ZERO);
         loop {
-            let changed = node.changed.notified();
+            let changed = pin!(node.changed.notified());
             let next = {
                 let mut state = node.state.lock();
                 match (state.phase, want.patience) {
@@ -123,7 +128,11 @@ impl Client {
                     }
                     (Phase::Leaving | Phase::Revoking, _) => Next::Wait,
                     _ if self.refuses(&want, &state) => return Err(FsError::Evicted),
-                    _ if self.session.trust().is_none() => Next::WaitForTrust,
+                    _ if self.session.trust().is_none()
+                        && (needs_trust || !want.is_met(&state)) =>
+                    {
+                        Next::WaitForTrust
+                    }
                     _ if want.is_met(&state) => {
                         return Hold::take(node, &mut state).ok_or(FsError::Evicted);
                     }
@@ -141,7 +150,7 @@ impl Client {
                 }
             };
             match next {
-                Next::Wait => changed.await,
+                Next::Wait => unless_cancelled(changed).await?,
                 Next::WaitAtMost(patience) => {
                     if tokio::time::timeout(patience, changed).await.is_err() {
                         want.patience = Some(Duration::ZERO);
@@ -150,7 +159,7 @@ impl Client {
                 Next::WaitForTrust => tokio::select! {
                     biased;
                     trusted = self.session.trusted() => trusted?,
-                    () = changed => {}
+                    changed = unless_cancelled(changed) => changed?,
                 },
                 Next::Ask(call) => {
                     if let Some(hold) = self.acquire(node, call, want).await? {

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use plait_host::Instant;
 use plait_net::JobKey;
 use plait_proto::jobs::{Activity, Cap, Counts, GetActivity, MAX_WORK, Work, clipped};
-use plait_proto::{FsResult, TargetId};
+use plait_proto::{FsResult, Ino, TargetId};
 
 use crate::Client;
 
@@ -19,7 +19,7 @@ const OTHERS: (&str, u32) = ("others", u32::MAX);
 /// A job that rests saves up this much of its cap, and owes that much at most.
 const BURST_SECONDS: f64 = 0.1;
 const DEBT_SECONDS: f64 = 60.0;
-/// One call waits no longer for its job's cap: it may have pages or a directory locked.
+/// One call waits no longer for its job's cap.
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
 /// A call that waits looks this often whether the cap has changed.
 const RECHECK: Duration = Duration::from_millis(100);
@@ -48,6 +48,7 @@ struct Account {
 pub(crate) struct Jobs {
     all: Mutex<BTreeMap<(String, u32), Arc<Job>>>,
     caps: Mutex<Vec<(String, Cap)>>,
+    has_caps: AtomicBool,
     /// For calls that name no other.
     own: OnceLock<Arc<Job>>,
 }
@@ -73,9 +74,23 @@ impl Job {
         CURRENT.scope(job, work)
     }
 
+    /// The job that the running call is for.
+    pub fn current() -> Option<Arc<Self>> {
+        CURRENT.try_with(Clone::clone).ok().flatten()
+    }
+
+    /// The same for all users of a job.
+    pub fn key(&self) -> u32 {
+        self.key.0
+    }
+
+    pub fn is_capped(&self) -> bool {
+        self.is_capped.load(Relaxed)
+    }
+
     /// Waits while the job is ahead of its cap. Call it before taking any hold.
     pub async fn pace(&self) {
-        if self.is_capped.load(Relaxed) {
+        if self.is_capped() {
             Box::pin(tokio::time::timeout(LONGEST_WAIT, self.pay_debts())).await.ok();
         }
     }
@@ -124,7 +139,7 @@ impl Errand {
 
 impl Jobs {
     pub(crate) fn current(&self) -> Option<Arc<Job>> {
-        CURRENT.try_with(Clone::clone).ok().flatten().or_else(|| self.own.get().cloned())
+        Job::current().or_else(|| self.own.get().cloned())
     }
 
     pub(crate) fn errand(&self) -> Errand {
@@ -154,6 +169,7 @@ impl Jobs {
         let mut known = self.caps.lock();
         if *known != caps {
             all.iter().for_each(|((name, _), job)| job.set_cap(name, &caps));
+            self.has_caps.store(!caps.is_empty(), Relaxed);
             *known = caps;
         }
     }
@@ -174,6 +190,19 @@ impl Client {
             Arc::new(job)
         };
         all.entry(id).or_insert_with_key(new).clone()
+    }
+
+    /// Whether any job has a cap.
+    pub fn has_caps(&self) -> bool {
+        self.jobs.has_caps.load(Relaxed)
+    }
+
+    /// How often the file is open here.
+    pub fn opens(&self, ino: Ino) -> u32 {
+        self.table.peek(ino).map_or(0, |node| {
+            let state = node.state.lock();
+            state.readers + state.writers
+        })
     }
 
     /// Makes all calls count for this job, but those inside [`Job::run`].

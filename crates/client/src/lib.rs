@@ -1,7 +1,7 @@
 //! The filesystem as a library: leases, caches and striped I/O. It knows nothing of FUSE.
 //!
 //! Nothing here checks permissions; that is the caller's job. Futures must be run to their end:
-//! to give up on a call, stop waiting for it and let it finish in a task.
+//! to give up on a call, cancel its [`Cancellation`] and let it finish in a task.
 //!
 //! Internal to Plait; the crate has no stable API.
 
@@ -9,6 +9,7 @@ mod allowance;
 mod attrs;
 mod below;
 mod callbacks;
+mod cancel;
 mod data_cache;
 mod duties;
 mod extents;
@@ -31,6 +32,7 @@ mod resize;
 mod returns;
 mod session;
 mod siblings;
+mod stalls;
 mod surrender;
 mod sync;
 mod table;
@@ -55,6 +57,7 @@ use tokio::task::JoinSet;
 
 pub use crate::attrs::Described;
 pub use crate::below::{BLOCK_BYTES, Below, Edition};
+pub use crate::cancel::{Cancellation, unless_cancelled};
 pub use crate::file::File;
 pub use crate::hold::Hold;
 pub use crate::jobs::Job;
@@ -294,9 +297,9 @@ impl Client {
     }
 
     /// Runs `work` on this thread until it first waits. A cache hit costs no hop between threads,
-    /// and a miss has sent its request by the time this returns.
+    /// and a miss has sent its request by the time this returns. It outlives the current call.
     pub fn start(&self, work: impl Future<Output = ()> + Send + 'static) {
-        plait_host::start(&self.runtime, work);
+        plait_host::start(&self.runtime, cancel::shielded(work));
     }
 
     fn check_writable(&self) -> FsResult<()> {

@@ -1,13 +1,14 @@
 //! Striped I/O: one range of a file becomes calls to its targets, all at once.
 
 use std::ops::Range;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
 use plait_proto::jobs::Counts;
-use plait_proto::oss::{Extent, MAX_ITEMS, ObjectRef, ObjectStat, Pass, Read, Write};
+use plait_proto::oss::{Extent, MAX_ITEMS, ObjectRef, ObjectStat, Pass, Read, Seek, Write};
 use plait_proto::{
     Attr, Call, FsError, FsResult, Ino, Layout, MAX_PAYLOAD_BYTES, Objects, Piece, Stripe,
     StripeId, Timestamp,
@@ -15,6 +16,7 @@ use plait_proto::{
 use rustc_hash::FxHashMap;
 
 use crate::Client;
+use crate::cancel::unless_cancelled;
 use crate::data_cache::zeros;
 
 /// More parts than this are cheaper to copy together than to gather.
@@ -126,7 +128,10 @@ impl Client {
     ) -> FsResult<C::Reply> {
         self.counters.oss_requests.fetch_add(1, Relaxed);
         let errand = self.jobs.errand();
-        let answer = self.servers.call_for(errand.key(), object.target, call, &[]).await;
+        let answer = {
+            let calling = pin!(self.servers.call_for(errand.key(), object.target, call, &[]));
+            if C::OP == Seek::OP { unless_cancelled(calling).await? } else { calling.await }
+        };
         errand.done(Some(object.target), Counts { metadata: 1, ..Counts::default() });
         Ok(answer?.0)
     }
@@ -168,7 +173,8 @@ impl Client {
         self.counters.oss_requests.fetch_add(1, Relaxed);
         let errand = self.jobs.errand();
         let ((), mut bytes) =
-            self.servers.call_for(errand.key(), stripe.target, &call, &[]).await?;
+            unless_cancelled(pin!(self.servers.call_for(errand.key(), stripe.target, &call, &[])))
+                .await??;
         let read_bytes = bytes.len() as u64;
         self.counters.oss_read_bytes.fetch_add(read_bytes, Relaxed);
         errand.done(Some(stripe.target), Counts { reads: 1, read_bytes, ..Counts::default() });

@@ -1,6 +1,7 @@
 //! Reading: from the cache under a lease that allows it, and otherwise from the servers.
 
 use std::ops::Range;
+use std::pin::pin;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -8,6 +9,7 @@ use plait_host::Instant;
 use plait_proto::mds::{GetAttr, ReadInline};
 use plait_proto::{Attr, FsError, FsResult, INLINE_BYTES, Lease, Stamp};
 
+use crate::cancel::{cancel_when, unless_cancelled};
 use crate::data_cache::{is_hole, overlap, zeros};
 use crate::hold::Want;
 use crate::objects::Striped;
@@ -65,7 +67,7 @@ impl Client {
             return Box::pin(self.read_shared(hold, wanted)).await;
         }
         let node = &hold.node;
-        let _io = node.io.read().await;
+        let _io = unless_cancelled(pin!(node.io.read())).await?;
         let mut first = true;
         loop {
             let changed = node.changed.notified();
@@ -108,7 +110,7 @@ impl Client {
             }
             match next {
                 Next::Done(parts) => return Ok(parts),
-                Next::Wait => changed.await,
+                Next::Wait => unless_cancelled(pin!(changed)).await?,
                 Next::Bypass => {
                     let pieces = self.load(hold, range.clone()).await?;
                     let mut state = node.state.lock();
@@ -285,7 +287,7 @@ impl Client {
         if let Some(behind) = behind.filter(|_| file.node.state.lock().pages.is_none()) {
             self.drop_behind(&file.node, behind);
         }
-        for range in advice {
+        for range in advice.into_iter().filter(|range| !self.is_stalled(file, range.clone())) {
             let (client, node) = (self.clone(), file.node.clone());
             self.start(Job::run(self.jobs.current(), async move {
                 let Some(hold) = Hold::take_steady(&node, &mut node.state.lock()) else { return };
@@ -312,7 +314,8 @@ impl Client {
                     missing
                 };
                 // If it fails, so will the read that needs it.
-                drop(client.fetch(&hold, missing.clone(), missing, &(0..0)).await);
+                let fetch = pin!(client.fetch(&hold, missing.clone(), missing.clone(), &(0..0)));
+                drop(cancel_when(client.not_worth_waiting(&node, missing), fetch).await);
             }));
         }
     }

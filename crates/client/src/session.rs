@@ -1,6 +1,7 @@
 //! The session with the MDS: calls that outlast connections, heartbeats, reclaim and eviction.
 
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -8,18 +9,19 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use plait_host::{Instant, Watch};
-use plait_net::limits::HEARTBEAT_PATIENCE;
+use plait_net::limits::{HEARTBEAT_PATIENCE, MAX_CALLS};
 use plait_net::{CallError, Connection, JobKey, Key, Network, Slots};
 use plait_proto::change::{Changed, Op};
-use plait_proto::cluster::Wire;
+use plait_proto::cluster::{GetStatus, GetTargets, Wire};
 use plait_proto::jobs::Counts;
-use plait_proto::mds::{Attach, Change, Heartbeat, MAX_BATCH, Pulse, Reclaim, Seat, SetLock};
+use plait_proto::mds::{self, Attach, Change, Heartbeat, MAX_BATCH, Pulse, Reclaim, Seat, SetLock};
 use plait_proto::{Call, Epoch, FsError, FsId, FsResult, SessionId, Tag};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore};
 use tokio::time::{sleep, timeout};
 
 use crate::Client;
 use crate::callbacks::Callbacks;
+use crate::cancel::{cancelled, is_cancelled, permit, shielded, unless_cancelled};
 
 pub(crate) const LONGEST_HEARTBEAT: Duration = Duration::from_secs(1);
 /// After an MDS that answers has refused us.
@@ -28,7 +30,29 @@ const BUSY_PAUSE: Duration = Duration::from_millis(10);
 pub(crate) const DISTRUST_TICK: Duration = Duration::from_millis(100);
 /// Slots below this are for changes made under a lease. A recall waits for those, so they must
 /// never wait behind changes that wait for a recall.
-const LEASED_SLOTS: u16 = Tag::SLOTS / 2;
+const LEASED_SLOTS: u16 = 512;
+/// Calls that may wait at the MDS for other clients or for targets. The rest of the connection's
+/// room is for what ends such waits: heartbeats, returned leases, and changes under a lease.
+const MAX_WAITING_CALLS: usize = (Tag::MDS_SLOTS - LEASED_SLOTS) as usize;
+const _: () = assert!(Tag::MDS_SLOTS as usize + 1024 <= MAX_CALLS);
+/// Changes with a large xattr, which could otherwise take all of the connection's bytes.
+const MAX_LARGE_CHANGES: usize = 256;
+const LARGE_XATTR_BYTES: usize = 1 << 10;
+
+/// Whether the MDS may keep the call waiting for as long as a target or another client is away.
+fn may_wait<C: Call>() -> bool {
+    use mds::{Acquire, GetAttr, Lookup, ReadInline};
+    [Lookup::OP, GetAttr::OP, ReadInline::OP, Acquire::OP, SetLock::OP].contains(&C::OP)
+}
+
+/// Whether the call may fail for a caller that has gone. Those that give something back may not.
+fn may_cancel<C: Call>() -> bool {
+    use mds::{Acquire, GetAttr, GetXattr, List, ListNames, ListXattrs, Lookup, ReadInline};
+    let inodes = [Lookup::OP, GetAttr::OP, ReadInline::OP, GetXattr::OP, ListXattrs::OP];
+    let others = [List::OP, ListNames::OP, mds::TestLock::OP, GetTargets::OP, GetStatus::OP];
+    let changes = [Acquire::OP, Change::OP, mds::Sync::OP];
+    inodes.contains(&C::OP) || others.contains(&C::OP) || changes.contains(&C::OP)
+}
 
 /// Counts the times that the MDS forgot this client's leases and locks. What a reply of an
 /// earlier era grants was not reclaimed, and is worth nothing.
@@ -86,6 +110,8 @@ pub(crate) struct Session {
     pub lease_budget: AtomicU64,
     leased_slots: Slots,
     other_slots: Slots,
+    waiting_calls: Semaphore,
+    large_changes: Semaphore,
 }
 
 impl Session {
@@ -102,7 +128,9 @@ impl Session {
             shortened: Notify::new(),
             lease_budget: AtomicU64::new(u64::MAX),
             leased_slots: Slots::new(0..LEASED_SLOTS),
-            other_slots: Slots::new(LEASED_SLOTS..Tag::SLOTS),
+            other_slots: Slots::new(LEASED_SLOTS..Tag::MDS_SLOTS),
+            waiting_calls: Semaphore::new(MAX_WAITING_CALLS),
+            large_changes: Semaphore::new(MAX_LARGE_CHANGES),
         }
     }
 
@@ -151,7 +179,8 @@ impl Session {
     }
 
     /// Sends `call` until it is answered. One that is not `repeatable` fails if the session ends
-    /// first, since the MDS no longer knows whether it ran.
+    /// first, since the MDS no longer knows whether it ran. Once it has been sent, only the MDS can
+    /// say that it is cancelled.
     pub(crate) async fn send<C: Call>(
         &self,
         job: JobKey,
@@ -161,11 +190,19 @@ impl Session {
     ) -> FsResult<Answer<C::Reply>> {
         let mut first = None;
         loop {
-            let (connection, origin) = self.connection().await?;
+            let connecting = pin!(self.connection());
+            let (connection, origin) = match first {
+                None if may_cancel::<C>() && is_cancelled() => return Err(FsError::Interrupted),
+                None if may_cancel::<C>() => unless_cancelled(connecting).await??,
+                _ => connecting.await?,
+            };
             if *first.get_or_insert(origin.session) != origin.session && !repeatable {
                 return Err(FsError::Evicted);
             }
-            match connection.call_for(job, call, payload).await {
+            let cancel = async {
+                if may_cancel::<C>() { cancelled().await } else { std::future::pending().await }
+            };
+            match connection.call_until(job, None, call, payload, cancel).await {
                 Ok((reply, payload)) => return Ok(Answer { reply, payload, origin }),
                 Err(CallError::Remote(FsError::Busy)) => sleep(BUSY_PAUSE).await,
                 // Only the next attach can tell an eviction from a connection that was replaced.
@@ -173,6 +210,11 @@ impl Session {
                 Err(CallError::Remote(error)) => return Err(error),
             }
         }
+    }
+
+    /// Whether many changes under a lease are waiting, most likely for a target.
+    pub(crate) fn is_short_of_slots(&self) -> bool {
+        self.leased_slots.free() < usize::from(LEASED_SLOTS / 2)
     }
 
     pub(crate) fn describe(&self) -> (SessionId, Option<Wire>) {
@@ -224,20 +266,41 @@ impl Client {
     /// Asks the MDS something that can safely be asked twice.
     pub(crate) async fn ask<C: Call>(&self, call: &C) -> FsResult<Answer<C::Reply>> {
         self.counters.mds_requests.fetch_add(1, Relaxed);
+        let room = &self.session.waiting_calls;
+        let _permit = match (may_wait::<C>(), may_cancel::<C>()) {
+            (true, true) => permit(room).await?,
+            (true, false) => shielded(permit(room)).await?,
+            (false, _) => None,
+        };
         self.request(call, &[], true).await
     }
 
     pub(crate) async fn send_change(&self, op: Op, payload: &[Bytes]) -> FsResult<Answer<Changed>> {
         self.check_writable()?;
         self.counters.mds_requests.fetch_add(1, Relaxed);
-        let Session { leased_slots, other_slots, .. } = &self.session;
-        if op.is_under_lease() && leased_slots.free() < usize::from(LEASED_SLOTS / 2) {
+        let (session, is_under_lease) = (&self.session, op.is_under_lease());
+        if is_under_lease && session.is_short_of_slots() {
             // Changes that wait for one object server must leave slots for all other files.
             Box::pin(self.await_targets_of(&op)).await;
         }
-        let slot = if op.is_under_lease() { leased_slots } else { other_slots }.take().await;
-        let answer = self.request(&Change { tag: slot.tag(), op }, payload, false).await?;
-        self.note_change(&answer.reply).await.map(|()| answer)
+        let is_large = |value: &Vec<u8>| value.len() > LARGE_XATTR_BYTES;
+        let _large = match &op {
+            Op::SetXattr(set) if set.value.as_ref().is_some_and(is_large) => {
+                permit(&session.large_changes).await?
+            }
+            _ => None,
+        };
+        let (_permit, slots) = match is_under_lease {
+            true => (None, &session.leased_slots),
+            false => (permit(&session.waiting_calls).await?, &session.other_slots),
+        };
+        let slot = slots.take().await;
+        let change = Change { tag: slot.tag(), op };
+        let request = pin!(self.request(&change, payload, false));
+        // What is done under a lease carries the writes of others, or has begun to change objects.
+        let answer = if is_under_lease { shielded(request).await } else { request.await }?;
+        shielded(pin!(self.note_change(&answer.reply))).await?;
+        Ok(answer)
     }
 
     fn take_pulse(&self, mut pulse: Pulse) {

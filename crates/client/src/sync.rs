@@ -1,5 +1,6 @@
 //! Making a file, or all that was written here, survive a power loss.
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
@@ -7,6 +8,7 @@ use plait_proto::mds::Sync;
 use plait_proto::oss::Stat;
 use plait_proto::{FsError, FsResult, Ino, Lease, Stamp};
 
+use crate::cancel::unless_cancelled;
 use crate::hold::Want;
 use crate::losses::{Asker, Record};
 use crate::node::{Node, Phase};
@@ -83,7 +85,7 @@ impl Client {
     async fn sync_file(&self, file: &File, asker: Asker) -> FsResult<Record> {
         let node = &file.node;
         let hold = self.hold(node, Want::READ).await?;
-        self.flush_all(node).await;
+        self.flush_unless_cancelled(node).await?;
         let direct = hold.lease == Lease::Direct;
         if direct {
             // Another writer may have moved the data to objects, or reached more of them.
@@ -108,8 +110,8 @@ impl Client {
         };
         let syncs: Vec<_> =
             attr.stripes().filter(|stripe| stripe.length_at(size) > 0).filter_map(sync).collect();
-        let lengths =
-            all(syncs).await.inspect_err(|error| node.state.lock().fail(error.clone()))?;
+        let lengths = unless_cancelled(pin!(all(syncs))).await?;
+        let lengths = lengths.inspect_err(|error| node.state.lock().fail(error.clone()))?;
         let version = attr.file().ok_or(FsError::Invalid)?.data_version;
         let synced = self.sync_inode(Sync { ino: attr.ino, lengths, version }, asker).await;
         file.check().and(synced)

@@ -1,6 +1,7 @@
 //! Writing: into the cache under Exclusive, and straight to the servers under Direct.
 
 use std::ops::Range;
+use std::pin::pin;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -8,7 +9,9 @@ use bytes::Bytes;
 use plait_proto::change::{Commit, Op, SetAttr};
 use plait_proto::{FsError, FsResult, INLINE_BYTES, Lease, MAX_FILE_BYTES, MAX_PAYLOAD_BYTES};
 
+use crate::cancel::unless_cancelled;
 use crate::hold::Want;
+use crate::node::Node;
 use crate::objects::{Parcel, all, extents, parcels};
 use crate::{Client, File, Hold};
 
@@ -97,7 +100,7 @@ impl Client {
     ) -> FsResult<u64> {
         match (hold.lease, position) {
             (Lease::Exclusive, _) => {
-                let _io = hold.node.io.read().await;
+                let _io = unless_cancelled(pin!(hold.node.io.read())).await?;
                 self.write_behind(file, hold, position, data, uncached).await
             }
             (Lease::Direct, Position::At(offset)) => {
@@ -107,9 +110,20 @@ impl Client {
         }
     }
 
-    /// Reserves room for dirty bytes, or says that there is none to be had.
-    async fn reserve(&self, bytes: u64) -> bool {
-        let cache = &self.data;
+    /// How many bytes may be dirty after a write of `range`. However many wait for stalled targets,
+    /// half of the usual room is left for the others.
+    fn dirty_room(&self, node: &Node, range: Range<u64>) -> u64 {
+        let (usual, stalled) = (self.data.dirty_limit, self.stalled_dirty_bytes());
+        if stalled == 0 || self.stalls(node, range) {
+            usual
+        } else {
+            usual.max(stalled + usual / 2)
+        }
+    }
+
+    /// Reserves room for the dirty bytes of `range`, or says that there is none to be had.
+    async fn reserve(&self, node: &Node, range: Range<u64>) -> bool {
+        let (cache, bytes) = (&self.data, range.end - range.start);
         if bytes > cache.dirty_limit {
             return false;
         }
@@ -118,9 +132,9 @@ impl Client {
             let landed = cache.landed.notified();
             // Tiny writes fill the cache with their bookkeeping long before they fill the limit.
             let crammed = cache.bytes() > cache.limit + cache.dirty_limit / 8;
+            let room = self.dirty_room(node, range.clone());
             let take = |held: u64| {
-                (held + bytes <= cache.dirty_limit && !(crammed && held > 0))
-                    .then_some(held + bytes)
+                (held + bytes <= room && !(crammed && held > 0)).then_some(held + bytes)
             };
             if cache.unlanded.fetch_update(Relaxed, Relaxed, take).is_ok() {
                 cache.jammed.store(false, Relaxed);
@@ -129,9 +143,10 @@ impl Client {
             if crammed || cache.unsent.load(Relaxed) > cache.dirty_limit / 4 {
                 cache.pressure.notify_one();
             }
-            if cache.jammed.load(Relaxed)
-                || tokio::time::timeout_at(deadline, landed).await.is_err()
-            {
+            if cache.jammed.load(Relaxed) || self.stalls(node, range.clone()) {
+                return false;
+            }
+            if tokio::time::timeout_at(deadline, landed).await.is_err() {
                 cache.jammed.store(true, Relaxed);
                 return false;
             }
@@ -151,14 +166,14 @@ impl Client {
         let offset = if let Position::At(offset) = position { Some(offset) } else { None };
         let receipt = self.spend(hold, offset, length).await?;
         // Near a full target the writer hears of it from this call, not from a later one.
+        let likely = span(offset.unwrap_or_else(|| hold.size()), &data)?;
         let crowded = self.targets.any_crowded() && {
             let state = node.state.lock();
-            let offset = offset.unwrap_or(state.size());
-            let range = span(offset, &data)?;
-            state.attr.as_ref().is_some_and(|attr| self.targets.is_crowded(attr, range))
+            state.attr.as_ref().is_some_and(|attr| self.targets.is_crowded(attr, likely.clone()))
         };
-        let behind = !uncached && !crowded && self.reserve(length).await;
+        let behind = !uncached && !crowded && self.reserve(node, likely.clone()).await;
         if !behind {
+            self.await_targets(node, likely).await?;
             cache.unlanded.fetch_add(length, Relaxed);
         }
         let (range, full, overgrown) = {
@@ -209,6 +224,7 @@ impl Client {
     async fn write_shared(&self, hold: &Hold, offset: u64, data: Bytes) -> FsResult<()> {
         let (ino, range) = (hold.node.ino, span(offset, &data)?);
         let _receipt = self.spend(hold, Some(offset), data.len() as u64).await?;
+        self.await_targets(&hold.node, range.clone()).await?;
         let time = {
             let mut state = hold.node.state.lock();
             state.bypass(range.clone());
@@ -220,6 +236,11 @@ impl Client {
             {
                 break (file, known);
             }
+            // The writes to one file that wait for its promotion must not take every slot.
+            let _turn = match self.session.is_short_of_slots() {
+                true => Some(unless_cancelled(pin!(hold.node.committing.lock())).await?),
+                false => None,
+            };
             if range.end <= INLINE_BYTES {
                 let extents = extents([(offset, data.len() as u64)]);
                 let commit = Commit { ino, size: range.end, time, extents, blocks: Vec::new() };

@@ -42,10 +42,6 @@ impl Caller {
         self.status(keys).iter().any(set)
     }
 
-    pub(crate) fn is_killed(&self) -> bool {
-        self.has_bit(&["SigPnd", "ShdPnd"], libc::SIGKILL as u32 - 1)
-    }
-
     /// False also if the daemon may not look.
     pub(crate) fn is_in_ftruncate(&self) -> bool {
         let call = std::fs::read_to_string(format!("/proc/{}/syscall", self.pid));

@@ -10,7 +10,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
-use bytes::Bytes;
 use fuser::{
     BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, Filesystem, FopenFlags, INodeNo,
     InitFlags, IoctlFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr,
@@ -30,7 +29,7 @@ use crate::convert::{BLOCK_BYTES, file_type, lock_kind, node_kind, permissions, 
 use crate::handles::Target;
 use crate::io::{Read, WriteRequest};
 use crate::kernel::{AttrReply, ORDERS_LOOKUP};
-use crate::serve::{Begin, Reply};
+use crate::serve::{Begin, Locks, Reply};
 
 /// Asked for where the kernel has them; none is needed for correctness but the first five, which
 /// every supported kernel has. Never the writeback cache: it ignores our sizes. Never
@@ -79,11 +78,13 @@ impl Filesystem for Dispatcher {
     }
 
     fn lookup(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let locks = Locks::Inode(self.0.numbering.ino(parent));
         let place = self.0.numbering.place(parent, name);
-        self.0.serve(
+        self.0.serve_locked(
+            locks,
             req,
             reply,
-            async |fs| fs.lookup(place?).await,
+            async |fs| Ok(fs.mind_caps(fs.lookup(place?).await?)),
             |fs, reply, found| {
                 fs.kernel.residents.give(found.attr.ino);
                 let lifetime = fs.kernel.attr_lifetime(&found, AttrReply::Lookup);
@@ -105,11 +106,13 @@ impl Filesystem for Dispatcher {
     }
 
     fn getattr(&self, req: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        let locks = Locks::Attributes(self.0.numbering.ino(ino));
         let ino = self.0.numbering.ino(ino);
-        self.0.serve(
+        self.0.serve_locked(
+            locks,
             req,
             reply,
-            async move |fs| fs.client.getattr(ino).await,
+            async move |fs| Ok(fs.mind_caps(fs.client.getattr(ino).await?)),
             |fs, reply, found| {
                 let lifetime = fs.kernel.attr_lifetime(&found, AttrReply::Getattr);
                 reply.attr(&lifetime, &fs.numbering.attr(&found.attr));
@@ -149,6 +152,7 @@ impl Filesystem for Dispatcher {
         kill_suid_gid: bool,
         reply: ReplyAttr,
     ) {
+        let locks = Locks::Inode(self.0.numbering.ino(ino));
         let (caller, ino) = (Caller::of(req), self.0.numbering.ino(ino));
         self.0.kernel.directory_locked(ino);
         let nothing = SetAttr { ino, ..SetAttr::default() };
@@ -181,7 +185,7 @@ impl Filesystem for Dispatcher {
             }
             fs.set_attr(caller, set).await
         };
-        self.0.serve(req, reply, work, |fs, reply, attr| {
+        self.0.serve_locked(locks, req, reply, work, |fs, reply, attr| {
             reply.attr(&Duration::ZERO, &fs.numbering.attr(&attr))
         });
     }
@@ -291,9 +295,16 @@ impl Filesystem for Dispatcher {
     }
 
     fn link(&self, req: &Request, ino: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let locks = Locks::Names(self.0.numbering.ino(parent));
         let (ino, place) = (self.0.numbering.ino(ino), self.0.numbering.place(parent, name));
         self.0.kernel.directory_locked(self.0.numbering.ino(parent));
-        self.0.serve(req, reply, async move |fs| fs.client.link(ino, place?).await, made);
+        self.0.serve_locked(
+            locks,
+            req,
+            reply,
+            async move |fs| fs.client.link(ino, place?).await,
+            made,
+        );
     }
 
     fn unlink(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
@@ -315,6 +326,7 @@ impl Filesystem for Dispatcher {
         _: Option<Owner>,
         reply: ReplyEmpty,
     ) {
+        let locks = Locks::Rename(self.0.numbering.ino(parent), self.0.numbering.ino(new_parent));
         let mode = match flags.bits() {
             0 => RenameMode::Replace,
             libc::RENAME_NOREPLACE => RenameMode::NoReplace,
@@ -326,7 +338,7 @@ impl Filesystem for Dispatcher {
         let work = async move |fs: Arc<Fs>| {
             fs.rename(caller, Rename { from: from?, to: to?, mode, user: None }).await
         };
-        self.0.serve(req, reply, work, done);
+        self.0.serve_locked(locks, req, reply, work, done);
     }
 
     fn open(
@@ -352,7 +364,7 @@ impl Filesystem for Dispatcher {
     fn read(
         &self,
         req: &Request,
-        _: INodeNo,
+        ino: INodeNo,
         fh: FileHandle,
         offset: u64,
         size: u32,
@@ -360,11 +372,12 @@ impl Filesystem for Dispatcher {
         owner: Option<LockOwner>,
         reply: ReplyData,
     ) {
+        let locks = owner.map_or(Locks::Inode(self.0.numbering.ino(ino)), |_| Locks::None);
         // Only a read into the page cache comes without an owner.
         let work = async move |fs: Arc<Fs>| {
             fs.read(&*fs.handles.get(fh)?, (offset, size), flags.0, owner.is_none()).await
         };
-        self.0.serve(req, reply, work, |fs, reply, Read { parts, hold, stale }| {
+        self.0.serve_locked(locks, req, reply, work, |fs, reply, Read { parts, hold, stale }| {
             match &parts[..] {
                 [part] => reply.data(part),
                 many if many.len() > MAX_REPLY_PARTS => reply.data(&many.concat()),
@@ -379,7 +392,7 @@ impl Filesystem for Dispatcher {
     fn write(
         &self,
         req: &Request,
-        _: INodeNo,
+        ino: INodeNo,
         fh: FileHandle,
         offset: u64,
         data: &[u8],
@@ -389,13 +402,8 @@ impl Filesystem for Dispatcher {
         reply: ReplyWrite,
     ) {
         let caller = Caller::of(req);
-        let request = WriteRequest {
-            id: req.request_id(),
-            offset,
-            data: Bytes::copy_from_slice(data),
-            kind,
-            flags: flags.0,
-        };
+        let (id, ino) = (req.request_id(), self.0.numbering.ino(ino));
+        let payload = self.0.payload(req, (ino, fh), (offset, data), (kind, flags.0));
         // The pieces of an asynchronous append must reach it in order.
         let in_pieces = flags.0 & libc::O_APPEND != 0 && flags.0 & libc::O_DIRECT != 0;
         let begin = if kind.contains(WriteFlags::FUSE_WRITE_CACHE) {
@@ -407,13 +415,17 @@ impl Filesystem for Dispatcher {
         };
         let work = async move |fs: Arc<Fs>| {
             let open = fs.handles.get(fh)?;
-            let written = fs.write(caller, &open, request).await;
+            let request = |data| WriteRequest { id, offset, data, kind, flags: flags.0 };
+            let written =
+                fs.with_payload(payload, |data| fs.write(caller, &open, request(data))).await;
             if written.is_err() && flags.0 & libc::O_DIRECT != 0 {
                 open.may_be_cut.store(true, Relaxed);
             }
             written
         };
-        self.0.serve_when(begin, req, reply, work, |_, reply, length| reply.written(length));
+        self.0.serve_when(begin, Locks::Inode(ino), req, reply, work, |_, reply, length| {
+            reply.written(length)
+        });
     }
 
     fn flush(
@@ -427,9 +439,7 @@ impl Filesystem for Dispatcher {
         let work = async move |fs: Arc<Fs>| {
             fs.client.flush(fs.handles.get(fh)?.file()?, Some(lock::Owner(owner.0))).await
         };
-        self.0.serve_when(Begin::AtOnce, req, reply, work, done);
-        // A killed process closes its files on its way out, and no signal interrupts that.
-        self.0.interrupts.raise(req.request_id());
+        self.0.serve_when(Begin::AtOnce, Locks::None, req, reply, work, done);
     }
 
     fn release(
@@ -451,11 +461,15 @@ impl Filesystem for Dispatcher {
             fs.client.close(open.file()?).await;
             Ok(())
         };
-        self.0.serve_when(Begin::WithoutUser, req, reply, work, done);
+        self.0.serve_when(Begin::WithoutUser, Locks::None, req, (), work, |_, (), ()| ());
+        // Nobody waits for the answer, and until it comes the request counts for `max_background`.
+        reply.ok();
     }
 
-    fn fsync(&self, req: &Request, _: INodeNo, fh: FileHandle, _: bool, reply: ReplyEmpty) {
-        self.0.serve(
+    fn fsync(&self, req: &Request, ino: INodeNo, fh: FileHandle, _: bool, reply: ReplyEmpty) {
+        let locks = Locks::Inode(self.0.numbering.ino(ino));
+        self.0.serve_locked(
+            locks,
             req,
             reply,
             async move |fs| fs.client.fsync(fs.handles.get(fh)?.file()?).await,
@@ -476,9 +490,10 @@ impl Filesystem for Dispatcher {
         offset: u64,
         reply: ReplyDirectory,
     ) {
+        let locks = Locks::Inode(self.0.numbering.ino(dir));
         let dir = self.0.numbering.ino(dir);
         let work = async move |fs: Arc<Fs>| fs.list((dir, fh), Cookie(offset)).await;
-        self.0.serve(req, reply, work, |fs, mut reply, page| {
+        self.0.serve_locked(locks, req, reply, work, |fs, mut reply, page| {
             for DirEntry { cookie, name, ino, kind } in page.entries() {
                 if reply.add(
                     fs.numbering.node(ino),
@@ -501,9 +516,10 @@ impl Filesystem for Dispatcher {
         offset: u64,
         reply: ReplyDirectoryPlus,
     ) {
+        let locks = Locks::Inode(self.0.numbering.ino(dir));
         let dir = self.0.numbering.ino(dir);
         let work = async move |fs: Arc<Fs>| fs.list((dir, fh), Cookie(offset)).await;
-        self.0.serve(req, reply, work, move |fs, reply, page| {
+        self.0.serve_locked(locks, req, reply, work, move |fs, reply, page| {
             fs.list_with_inodes((dir, fh), Cookie(offset), &page, reply);
         });
     }
@@ -522,8 +538,15 @@ impl Filesystem for Dispatcher {
     }
 
     fn fsyncdir(&self, req: &Request, dir: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        let locks = Locks::Inode(self.0.numbering.ino(dir));
         let dir = self.0.numbering.ino(dir);
-        self.0.serve(req, reply, async move |fs| fs.client.sync_directory(dir).await, done);
+        self.0.serve_locked(
+            locks,
+            req,
+            reply,
+            async move |fs| fs.client.sync_directory(dir).await,
+            done,
+        );
     }
 
     fn statfs(&self, req: &Request, _: INodeNo, reply: ReplyStatfs) {
@@ -568,8 +591,15 @@ impl Filesystem for Dispatcher {
     }
 
     fn getxattr(&self, req: &Request, ino: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
+        let locks = Locks::Inode(self.0.numbering.ino(ino));
         let (ino, name) = (self.0.numbering.ino(ino), name.as_bytes().to_vec());
-        self.0.serve(req, reply, async move |fs| fs.get_xattr(ino, &name).await, sized(size));
+        self.0.serve_locked(
+            locks,
+            req,
+            reply,
+            async move |fs| fs.get_xattr(ino, &name).await,
+            sized(size),
+        );
     }
 
     fn listxattr(&self, req: &Request, ino: INodeNo, size: u32, reply: ReplyXattr) {
@@ -655,15 +685,17 @@ impl Filesystem for Dispatcher {
     fn fallocate(
         &self,
         req: &Request,
-        _: INodeNo,
+        ino: INodeNo,
         fh: FileHandle,
         offset: u64,
         length: u64,
         mode: i32,
         reply: ReplyEmpty,
     ) {
+        let locks = Locks::Inode(self.0.numbering.ino(ino));
         let (caller, range) = (Caller::of(req), offset..offset.saturating_add(length));
-        self.0.serve(
+        self.0.serve_locked(
+            locks,
             req,
             reply,
             async move |fs| fs.allocate(caller, &*fs.handles.get(fh)?, range, mode).await,
@@ -697,18 +729,19 @@ impl Filesystem for Dispatcher {
         _: INodeNo,
         from: FileHandle,
         from_offset: u64,
-        _: INodeNo,
+        ino: INodeNo,
         to: FileHandle,
         to_offset: u64,
         length: u64,
         _: CopyFileRangeFlags,
         reply: ReplyWrite,
     ) {
+        let locks = Locks::Inode(self.0.numbering.ino(ino));
         let caller = Caller::of(req);
         let work = async move |fs: Arc<Fs>| {
             let (from, to) = (fs.handles.get(from)?, fs.handles.get(to)?);
             fs.copy(caller, (&from, from_offset), (&to, to_offset), length).await
         };
-        self.0.serve(req, reply, work, |_, reply, copied| reply.written(copied));
+        self.0.serve_locked(locks, req, reply, work, |_, reply, copied| reply.written(copied));
     }
 }

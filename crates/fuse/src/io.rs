@@ -156,10 +156,12 @@ impl Fs {
         flags: i32,
         fills_pages: bool,
     ) -> FsResult<Read> {
-        match self.try_read(open, span, flags, fills_pages).await {
+        let (file, range) = (open.file()?, span.0..span.0 + u64::from(span.1));
+        let attempt = || self.try_read(open, span, flags, fills_pages);
+        match self.client.giving_way(file, range.clone(), attempt).await {
             // An eviction overtook it. Unless that cost it a lock, a reader has lost nothing.
             Err(FsError::Evicted | FsError::LeaseLost) => {
-                Box::pin(self.try_read(open, span, flags, fills_pages)).await
+                Box::pin(self.client.giving_way(file, range, attempt)).await
             }
             result => result,
         }

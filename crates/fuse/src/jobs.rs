@@ -12,7 +12,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 
 use crate::caller::Caller;
-use crate::serve::Begin;
+use crate::serve::{Begin, Caps, process_of};
 
 /// A thread's name is read at each of its first calls, however long they take: a shell opens files
 /// between `fork` and `exec`. Later it is read after as long as it has been known, or this long.
@@ -41,6 +41,8 @@ enum Environment {
 struct Known {
     job: Arc<Job>,
     uid: u32,
+    /// The thread may be gone by the time that its process is asked after.
+    process: Option<u32>,
     thread_name: Vec<u8>,
     since: Instant,
     looks: u32,
@@ -52,6 +54,7 @@ struct Known {
 pub(crate) struct Jobs {
     threads: Sharded<FxHashMap<u32, Known>>,
     readers: Arc<Semaphore>,
+    pub caps: Caps,
 }
 
 fn read(pid: u32, file: &str) -> Vec<u8> {
@@ -68,23 +71,29 @@ fn by_program(comm: &[u8], uid: u32) -> String {
 
 /// May wait for the process.
 pub fn job_name(pid: u32, uid: u32) -> String {
-    by_environment(&read(pid, "environ"), pid, uid)
+    by_environment(&read(pid, "environ"), process_of(pid).unwrap_or(pid), uid)
 }
 
-fn by_environment(environment: &[u8], pid: u32, uid: u32) -> String {
+fn by_environment(environment: &[u8], process: u32, uid: u32) -> String {
     let mut variables = environment.split(|byte| *byte == 0);
     if let Some(id @ [_, ..]) = variables.find_map(|each| each.strip_prefix(b"SLURM_JOB_ID=")) {
         return String::from_utf8_lossy(id).into_owned();
     }
-    let status = read(pid, "status");
-    let leader = status.split(|byte| *byte == b'\n').find_map(|line| line.strip_prefix(b"Tgid:"));
-    let leader = leader.and_then(|number| str::from_utf8(number).ok()?.trim().parse().ok());
-    by_program(&read(leader.unwrap_or(pid), "comm"), uid)
+    by_program(&read(process, "comm"), uid)
 }
 
 impl Jobs {
     pub(crate) fn new() -> Arc<Self> {
-        Arc::new(Self { threads: Sharded::default(), readers: Semaphore::new(MAX_READERS).into() })
+        let (threads, caps) = Default::default();
+        Arc::new(Self { threads, readers: Semaphore::new(MAX_READERS).into(), caps })
+    }
+
+    pub(crate) fn is_capped(&self, thread: u32) -> bool {
+        self.threads.lock(thread.into()).get(&thread).is_some_and(|known| known.job.is_capped())
+    }
+
+    pub(crate) fn process_of(&self, thread: u32) -> Option<u32> {
+        self.threads.lock(thread.into()).get(&thread)?.process
     }
 
     /// `None` for the kernel's own requests, and for processes that the daemon cannot see.
@@ -144,15 +153,20 @@ impl Jobs {
     ) -> Option<(Arc<Job>, bool)> {
         let thread_name = read(pid, "comm");
         let mut threads = self.threads.lock(pid.into());
+        // A thread can end before the I/O that it has submitted reaches us.
+        if let Some(known) = threads.get(&pid).filter(|k| k.uid == uid && thread_name.is_empty()) {
+            return Some((known.job.clone(), false));
+        }
         let same = threads.get(&pid).filter(|k| k.uid == uid && k.thread_name == thread_name);
         if same.is_none_or(|known| now >= known.since + LIFETIME) {
-            let job = same.map(|known| known.job.clone());
+            let (job, process) = (same.map(|k| k.job.clone()), same.and_then(|k| k.process));
             let job = job.unwrap_or_else(|| client.job(&by_program(&thread_name, uid), uid));
             if threads.len() >= THREADS_PER_SHARD {
                 threads.clear();
             }
             let (since, due, looks, reads, environment) = (now, now, 0, 0, Environment::Unknown);
-            let known = Known { job, uid, thread_name, since, looks, reads, environment, due };
+            let known =
+                Known { job, uid, process, thread_name, since, looks, reads, environment, due };
             threads.insert(pid, known);
         }
         let known = threads.get_mut(&pid)?;
@@ -188,12 +202,12 @@ impl Jobs {
         drop(threads);
         drop(plait_host::offload(move || {
             has_begun.send_replace(true);
-            let environment = read(pid, "environ");
-            let job = client.job(&by_environment(&environment, pid, uid), uid);
+            let (process, environment) = (process_of(pid), read(pid, "environ"));
+            let job = client.job(&by_environment(&environment, process.unwrap_or(pid), uid), uid);
             drop(permit);
             let mut threads = this.threads.lock(pid.into());
             if let Some(known) = threads.get_mut(&pid).filter(|known| known.since == since) {
-                known.job = job;
+                (known.job, known.process) = (job, process.or(known.process));
                 known.environment =
                     if environment.is_empty() { Environment::Unknown } else { Environment::Read };
             }

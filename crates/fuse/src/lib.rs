@@ -74,6 +74,7 @@ struct Fs {
     moves: moves::Moves,
     handles: handles::Handles,
     interrupts: serve::Interrupts,
+    backlog: Arc<serve::Backlog>,
     jobs: Arc<jobs::Jobs>,
     page_cache: bool,
     /// Whether the kernel says which calls must clear setuid. Set by the handshake.
@@ -119,6 +120,7 @@ impl Mount {
             moves: moves::Moves::new(),
             handles: handles::Handles::default(),
             interrupts: serve::Interrupts::default(),
+            backlog: serve::Backlog::new(tuning.data_cache_bytes),
             jobs: jobs::Jobs::new(),
             page_cache: options.page_cache,
             kernel_flags_setid: OnceLock::new(),

@@ -1,22 +1,26 @@
 //! Runs a request without blocking the thread that read it, and lets its process be killed.
 
+mod backlog;
+mod caps;
+mod fate;
+mod spill;
+mod waiting;
+
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
 
-use fuser::{Errno, Request, RequestId};
-use plait_client::Job;
-use plait_host::Sharded;
-use plait_proto::{FsError, FsResult};
-use rustc_hash::FxHashMap;
-use tokio::sync::watch;
+use bytes::Bytes;
+use fuser::{Errno, FileHandle, Request, WriteFlags};
+use plait_client::{Cancellation, Job, unless_cancelled};
+use plait_proto::{FsError, FsResult, Ino};
 
+pub(crate) use self::backlog::Backlog;
+use self::backlog::{Pace, QueuedWrite};
+pub(crate) use self::caps::{Caps, Locks};
+pub(crate) use self::fate::process_of;
+pub(crate) use self::waiting::Interrupts;
 use crate::Fs;
 use crate::caller::Caller;
-
-/// How often a request that was interrupted, and still waits, looks whether its process is dying.
-const DEATH_WATCH: Duration = Duration::from_millis(300);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Begin {
@@ -37,6 +41,14 @@ pub(crate) trait Reply: Send + 'static {
     {
         self.refuse(Errno::from_i32(error.errno()));
     }
+
+    /// Answers a process that is dying, whatever becomes of its call.
+    fn let_go(self)
+    where
+        Self: Sized,
+    {
+        self.fail(&FsError::Interrupted);
+    }
 }
 
 macro_rules! replies {
@@ -48,30 +60,37 @@ macro_rules! replies {
         }
     )*};
 }
-replies!(ReplyEmpty ReplyData ReplyEntry ReplyAttr ReplyOpen ReplyWrite ReplyStatfs ReplyCreate);
+replies!(ReplyEmpty ReplyData ReplyEntry ReplyAttr ReplyOpen ReplyStatfs ReplyCreate);
 replies!(ReplyLock ReplyIoctl ReplyDirectory ReplyDirectoryPlus ReplyXattr ReplyLseek);
 
-/// The requests that are waiting for something.
-#[derive(Default)]
-pub(crate) struct Interrupts(Sharded<FxHashMap<RequestId, watch::Sender<bool>>>);
+/// For a request that has been answered already.
+impl Reply for () {
+    fn refuse(self, _: Errno) {}
+}
 
-impl Interrupts {
-    pub(crate) fn raise(&self, id: RequestId) {
-        self.0.lock(id.0).get(&id).map(|signal| signal.send_replace(true));
+impl Reply for fuser::ReplyWrite {
+    fn refuse(self, errno: Errno) {
+        self.error(errno);
     }
 
-    /// Resolves when a signal reaches the process that made request `id`, which is being served.
-    pub(crate) async fn raised(&self, id: RequestId) {
-        let mut signal = self.0.lock(id.0).entry(id).or_default().subscribe();
-        drop(signal.wait_for(|raised| *raised).await);
+    /// After an error the kernel would cut the file back to the size that it last heard of.
+    fn let_go(self) {
+        self.written(0);
     }
+}
+
+/// The data of a WRITE.
+pub(crate) enum Payload {
+    /// It is in the kernel's pages too, whose number the kernel bounds. A recall may wait for them.
+    Paged(Bytes),
+    Queued(QueuedWrite, FileHandle, u64),
 }
 
 impl Fs {
     /// Answers with `finish` once `work` succeeds, and otherwise with its errno.
     ///
-    /// An ordinary signal does not fail a call, as on a local disk. A process that is being
-    /// killed is let go, though, and its call finishes without it.
+    /// An ordinary signal does not fail a call, as on a local disk. A process that is dying is let
+    /// go, though, and its call is cancelled.
     pub(crate) fn serve<R: Reply, T: Send, F: Future<Output = FsResult<T>> + Send>(
         self: &Arc<Self>,
         request: &Request,
@@ -79,12 +98,25 @@ impl Fs {
         work: impl FnOnce(Arc<Self>) -> F + Send + 'static,
         finish: impl FnOnce(&Self, R, T) + Send + 'static,
     ) {
-        self.serve_when(Begin::InTurn, request, reply, work, finish);
+        self.serve_locked(Locks::None, request, reply, work, finish);
+    }
+
+    /// As [`serve`](Self::serve), for a request through which the kernel may hold a lock.
+    pub(crate) fn serve_locked<R: Reply, T: Send, F: Future<Output = FsResult<T>> + Send>(
+        self: &Arc<Self>,
+        locks: Locks,
+        request: &Request,
+        reply: R,
+        work: impl FnOnce(Arc<Self>) -> F + Send + 'static,
+        finish: impl FnOnce(&Self, R, T) + Send + 'static,
+    ) {
+        self.serve_when(Begin::InTurn, locks, request, reply, work, finish);
     }
 
     pub(crate) fn serve_when<R: Reply, T: Send, F: Future<Output = FsResult<T>> + Send>(
         self: &Arc<Self>,
         begin: Begin,
+        locks: Locks,
         request: &Request,
         reply: R,
         work: impl FnOnce(Arc<Self>) -> F + Send + 'static,
@@ -92,49 +124,100 @@ impl Fs {
     ) {
         let (fs, id, caller) = (self.clone(), request.request_id(), Caller::of(request));
         self.client.start(async move {
-            let (work, began) = (pin!(work(fs.clone())), AtomicBool::new(false));
-            let mut work = pin!(async {
+            let (work, cancellation) = (pin!(work(fs.clone())), Cancellation::default());
+            let mut work = pin!(cancellation.scope(async {
                 let job = fs.jobs.of(&fs.client, caller, begin).await;
-                if let Some(job) = job.as_ref().filter(|_| begin != Begin::AtOnce) {
-                    job.pace().await;
+                let mut pace = job.clone().filter(|_| fs.client.has_caps()).map(|job| {
+                    let (fs, wait) = (&fs, fs.arrive(&job, caller.pid, locks));
+                    Box::pin(async move { fs.pace(&job, wait).await })
+                });
+                if let Some(mut pace) = pace.take_if(|_| begin != Begin::AtOnce) {
+                    unless_cancelled(pace.as_mut()).await?;
                 }
-                began.store(true, Relaxed);
-                let owing = job.as_ref().filter(|_| begin == Begin::AtOnce).cloned();
+                // Or it would act on what others have made since the process ended.
+                if begin != Begin::AtOnce && cancellation.is_cancelled() {
+                    return Err(FsError::Interrupted);
+                }
                 let result = Job::run(job, work).await;
-                if let Some(job) = owing {
-                    job.pace().await;
+                if let Some(mut pace) = pace {
+                    unless_cancelled(pace.as_mut()).await?;
                 }
                 result
-            });
-            let killed = async {
-                fs.interrupts.raised(id).await;
-                loop {
-                    tokio::time::sleep(DEATH_WATCH).await;
-                    if caller.is_killed() {
-                        break;
-                    }
-                }
-            };
+            }));
             let mut waited = false;
+            let died = async {
+                waited = true;
+                // The kernel's own requests carry the data of others, and must run to their end.
+                if caller.pid != 0 && begin != Begin::WithoutUser {
+                    fs.watch(id, caller.pid, cancellation.clone());
+                }
+                cancellation.cancelled().await;
+            };
             let result = tokio::select! {
                 biased;
                 result = &mut work => Some(result),
-                () = async { waited = true; killed.await } => None,
+                () = died => None,
             };
+            let is_unfinished = result.is_none();
             match result {
                 Some(Ok(value)) => finish(&fs, reply, value),
-                Some(Err(error)) => reply.fail(&error),
-                None => {
-                    reply.fail(&FsError::Interrupted);
-                    // Or it would act on what others have made since the process ended.
-                    if began.load(Relaxed) {
-                        drop(work.await);
-                    }
-                }
+                Some(Err(error)) if !cancellation.is_cancelled() => reply.fail(&error),
+                _ => reply.let_go(),
             }
             if waited {
-                fs.interrupts.0.lock(id.0).remove(&id);
+                fs.interrupts.forget(id);
+            }
+            if is_unfinished {
+                drop(work.await);
             }
         });
+    }
+
+    fn pace_of(&self, handle: FileHandle, offset: u64, length: usize) -> Pace {
+        let range = offset..offset.saturating_add(length as u64);
+        let is_stalled = self.client.any_stalled()
+            && (self.handles.get(handle)).is_ok_and(|open| {
+                open.file().is_ok_and(|file| self.client.is_stalled(file, range))
+            });
+        if is_stalled { Pace::Slow } else { Pace::Usual }
+    }
+
+    /// Copies a write's data out of the kernel's buffer, to memory if there is room for it.
+    pub(crate) fn payload(
+        &self,
+        request: &Request,
+        (ino, handle): (Ino, FileHandle),
+        (offset, data): (u64, &[u8]),
+        (kind, flags): (WriteFlags, i32),
+    ) -> Payload {
+        let is_cached = || self.handles.get(handle).is_ok_and(|open| open.cached);
+        let through_cache = self.page_cache && flags & libc::O_DIRECT == 0 && is_cached();
+        if through_cache || kind.contains(WriteFlags::FUSE_WRITE_CACHE) {
+            return Payload::Paged(Bytes::copy_from_slice(data));
+        }
+        let is_capped = self.client.has_caps() && self.jobs.is_capped(request.pid());
+        let pace = if is_capped { Pace::Slow } else { self.pace_of(handle, offset, data.len()) };
+        Payload::Queued(self.backlog.push(ino, request.request_id(), data, pace), handle, offset)
+    }
+
+    /// Calls `write` with the data, once there is room for that in memory.
+    pub(crate) async fn with_payload<T, F: Future<Output = FsResult<T>>>(
+        &self,
+        payload: Payload,
+        write: impl FnOnce(Bytes) -> F,
+    ) -> FsResult<T> {
+        let (queued, data) = match payload {
+            Payload::Paged(data) => (None, data),
+            Payload::Queued(mut queued, handle, offset) => {
+                let length = queued.length();
+                let data = queued.data(|| self.pace_of(handle, offset, length)).await?;
+                (Some(queued), data)
+            }
+        };
+        let write = pin!(write(data));
+        match queued {
+            Some(queued) => queued.finish(write).await,
+            None => write.await,
+        }
     }
 }

@@ -22,6 +22,8 @@ pub trait Process: Send + Sync {
     fn serial(&self) -> u64;
     fn disk_delay(&self) -> Duration;
     fn is_planted(&self, bug: Bug) -> bool;
+    /// A task has begun, with 1, or ended, with -1.
+    fn count_task(&self, change: isize);
 }
 
 thread_local! {
@@ -40,7 +42,14 @@ pub struct Owned<F> {
 
 impl<F> Owned<F> {
     pub fn new(process: Option<Arc<dyn Process>>, work: F) -> Self {
+        process.iter().for_each(|process| process.count_task(1));
         Self { process, work: Some(Box::pin(work)) }
+    }
+}
+
+impl<F> Drop for Owned<F> {
+    fn drop(&mut self) {
+        self.process.iter().for_each(|process| process.count_task(-1));
     }
 }
 

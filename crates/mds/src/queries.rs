@@ -8,7 +8,7 @@ use plait_proto::{Attr, Cookie, Entry, FsError, FsResult, Ino, Lease, Name};
 use serde_bytes::ByteBuf;
 
 use crate::records::{Dirent, Inode, Phase, Xattr};
-use crate::request::{Context, Step, Stop};
+use crate::request::{Context, Step, Stop, unless_abandoned};
 use crate::state::Mds;
 use crate::store::StoreResult;
 
@@ -173,22 +173,27 @@ impl Mds {
             let (mut entry, authority) = self.run(connection, |cx| cx.find_authority(ino)).await?;
             let settled = match authority {
                 Authority::Inode => true,
-                Authority::Objects(grants) => self.poll_size(&mut entry, grants).await?,
-                Authority::Holder(holder) => match holder.call(&Glimpse(ino)).await {
-                    Ok(Some(attr)) if attr.ino == ino => {
-                        entry.attr = attr;
-                        true
+                Authority::Objects(grants) => {
+                    unless_abandoned(connection, Box::pin(self.poll_size(&mut entry, grants)))
+                        .await??
+                }
+                Authority::Holder(holder) => {
+                    match unless_abandoned(connection, holder.call(&Glimpse(ino))).await? {
+                        Ok(Some(attr)) if attr.ino == ino => {
+                            entry.attr = attr;
+                            true
+                        }
+                        // The holder has nothing to add. Most likely it has just given the lease up,
+                        // and another look will get one for the asker.
+                        Ok(_) => {
+                            std::mem::replace(&mut asked_before, true) && self.is_current(&entry)?
+                        }
+                        Err(_) => {
+                            tokio::time::sleep(REDIAL).await;
+                            false
+                        }
                     }
-                    // The holder has nothing to add. Most likely it has just given the lease up,
-                    // and another look will get one for the asker.
-                    Ok(_) => {
-                        std::mem::replace(&mut asked_before, true) && self.is_current(&entry)?
-                    }
-                    Err(_) => {
-                        tokio::time::sleep(REDIAL).await;
-                        false
-                    }
-                },
+                }
             };
             if settled {
                 return Ok(Entry { exact: true, ..entry });

@@ -2,6 +2,7 @@
 //!
 //! A request is a plain function of the state. If it cannot finish it changes nothing and says
 //! what it waits for; [`Mds::run`] waits with all locks free, then calls it again from the top.
+//! So a request that nobody wants any more can end at any of its waits.
 
 use std::cell::OnceCell;
 use std::ops::{Deref, DerefMut};
@@ -58,6 +59,21 @@ struct Progress {
     /// Of the job that it asked for.
     failure: Option<FsError>,
     woken: Option<oneshot::Receiver<()>>,
+    /// Whether the last attempt got as far as the request's function. Until then a change that
+    /// was sent again may turn out to have been made, so it cannot be cancelled.
+    has_run: bool,
+}
+
+/// Drops `wait` if the request that `connection` came with is cancelled, or loses its connection.
+pub(crate) async fn unless_abandoned<T>(
+    connection: &Connection,
+    wait: impl Future<Output = T>,
+) -> FsResult<T> {
+    tokio::select! {
+        biased;
+        output = wait => Ok(output),
+        () = connection.abandoned() => Err(FsError::Interrupted),
+    }
 }
 
 impl Mds {
@@ -95,21 +111,57 @@ impl Mds {
                 Ok(value) => return Ok(value),
                 Err(stop) => stop,
             };
-            match (stop, progress.woken.take()) {
-                (Stop::Fail(error), _) => return Err(error),
+            if let Stop::Fail(error) = stop {
+                return Err(error);
+            }
+            // Boxed, or every request would carry the room that a job needs.
+            progress.failure = Box::pin(self.wait(caller, stop, &mut progress, freed)).await.err();
+        }
+    }
+
+    /// After a failure here, one more attempt takes the request out of the queues.
+    async fn wait(
+        &self,
+        caller: Caller<'_>,
+        stop: Stop,
+        progress: &mut Progress,
+        freed: impl Future<Output = ()>,
+    ) -> FsResult<()> {
+        let (woken, measuring) = match stop {
+            Stop::Job(ino, Job::Measure) => (None, Some(ino)),
+            // These change objects, so they run to their end. A file has one job at a time.
+            Stop::Job(ino, job) => return self.perform(ino, job).await,
+            _ => (progress.woken.take(), None),
+        };
+        let wait = async {
+            match (stop, woken) {
+                (Stop::Job(ino, job), _) => return self.perform(ino, job).await,
                 (Stop::Wait(Some(until)), Some(woken)) => {
                     drop(tokio::time::timeout_at(until, woken).await);
-                    let ticket = progress.claim.ticket;
-                    self.sleepers.lock(ticket.0).remove(&ticket);
                 }
                 (_, Some(woken)) => drop(woken.await),
-                // Boxed, or every request would carry the room that a job needs.
-                (Stop::Job(ino, job), _) => {
-                    progress.failure = Box::pin(self.perform(ino, job)).await.err();
-                }
                 _ => freed.await,
             }
+            Ok(())
+        };
+        let waited = match caller {
+            Caller::Client(connection) if progress.has_run => {
+                unless_abandoned(connection, wait).await
+            }
+            Caller::Client(connection) => tokio::select! {
+                biased;
+                waited = wait => Ok(waited),
+                () = connection.closed() => Err(FsError::Evicted),
+            },
+            Caller::Own { .. } => Ok(wait.await),
+        };
+        let ticket = progress.claim.ticket;
+        self.sleepers.lock(ticket.0).remove(&ticket);
+        if let Some(ino) = measuring.filter(|_| waited.is_err()) {
+            self.state().shards.of(ino).busy.remove(&ino);
+            self.freed.notify_waiters();
         }
+        waited?
     }
 
     fn attempt<T>(
@@ -129,6 +181,7 @@ impl Mds {
         let session = progress.failure.take().map_or(session, Err);
         let (now, time) = (Instant::now(), OnceCell::new());
         progress.began.get_or_insert(now);
+        progress.has_run = !state.sessions.recovering();
         let mut cx = Context { state, progress, session: own, now, time, admitted: Vec::new() };
         let step = match session {
             Err(error) => Err(Stop::Fail(error)),

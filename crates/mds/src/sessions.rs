@@ -84,7 +84,7 @@ impl Activity {
     /// What came of the change `tag`, if it has been tried.
     fn outcome(&self, tag: Tag) -> Option<FsResult<Outcome>> {
         match self.outcomes.get(&tag.slot) {
-            _ if tag.slot >= Tag::SLOTS => Some(Err(FsError::BadMessage)),
+            _ if tag.slot >= Tag::MDS_SLOTS => Some(Err(FsError::BadMessage)),
             Some((last, result)) if *last == tag.sequence => Some(result.clone()),
             Some((last, _)) if *last > tag.sequence => Some(Err(FsError::Superseded)),
             _ => None,

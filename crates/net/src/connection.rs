@@ -5,10 +5,11 @@ use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use bytes::{BufMut, Bytes};
 use parking_lot::Mutex;
-use plait_proto::{Bulk, Call, FsError, FsId, FsResult, MAX_PAYLOAD_BYTES, codec};
+use plait_proto::{Bulk, Call, FsError, FsId, FsResult, MAX_PAYLOAD_BYTES, TargetId, codec};
 use rustc_hash::FxHashMap;
 use tokio::sync::{Notify, Semaphore, oneshot};
 
@@ -22,8 +23,13 @@ use crate::limits::{
 use crate::link::{Link, Stream};
 use crate::outbox::{Outbox, Part};
 use crate::request::Unanswered;
+use crate::shares::{Share, Shares};
 use crate::slots::acquire;
 use crate::{Buffer, CallError, JobKey, NetError, Role, Service, Wire, inbox};
+
+/// A callee keeps no cancellation for a request that is not waiting, so it is repeated, ever later.
+const FIRST_CANCEL_AGAIN: Duration = Duration::from_millis(20);
+const LONGEST_CANCEL_AGAIN: Duration = Duration::from_secs(5);
 
 /// Unique in the process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -43,6 +49,8 @@ impl fmt::Display for ConnectionId {
 pub struct Connection {
     pub(crate) shared: Arc<Shared>,
     _owner: Option<Arc<CloseOnDrop>>,
+    /// The id of the request that this handle came with, if any.
+    request: Option<u64>,
 }
 
 struct CloseOnDrop(Connection);
@@ -79,7 +87,10 @@ pub(crate) struct Shared {
     pub(crate) unanswered: Unanswered,
     pub(crate) damaged_payloads: AtomicU32,
     pub(crate) signs: Signs,
+    /// The peer's requests that wait and can be cancelled, which drops their senders.
+    pub(crate) cancellable: Mutex<FxHashMap<u64, oneshot::Sender<()>>>,
     calls: Mutex<Calls>,
+    shares: Arc<Shares>,
     free_calls: Semaphore,
     free_call_bytes: Semaphore,
     free_bulk_bytes: Semaphore,
@@ -98,6 +109,7 @@ struct Calls {
 struct Pending {
     caller: oneshot::Sender<Answer>,
     charge: Charge,
+    _share: Option<Share>,
     lent: Option<Buffer>,
     /// The most that the peer may claim to have put in `lent`.
     room_bytes: Option<u32>,
@@ -136,20 +148,26 @@ impl Connection {
             unanswered: Unanswered::default(),
             damaged_payloads: AtomicU32::new(0),
             signs: Signs::default(),
+            cancellable: Mutex::default(),
             calls: Mutex::default(),
+            shares: Arc::default(),
             free_calls: Semaphore::new(MAX_CALLS),
             free_call_bytes: Semaphore::new(MAX_CALL_BYTES),
             free_bulk_bytes: Semaphore::new(MAX_BULK_BYTES),
             ended: OnceLock::new(),
             on_end: Notify::new(),
         });
-        let connection = Self { shared, _owner: None };
+        let connection = Self { shared, _owner: None, request: None };
         on_start(&connection);
         let reading = plait_host::spawn(inbox::run(connection.clone(), reader, service.clone()));
         plait_host::spawn(Teardown(connection.clone()).run(reading, service));
         let owner = matches!(connection.shared.end, End::Dialler)
             .then(|| Arc::new(CloseOnDrop(connection.clone())));
         Self { _owner: owner, ..connection }
+    }
+
+    pub(crate) fn for_request(&self, id: u64) -> Self {
+        Self { request: Some(id), ..self.clone() }
     }
 
     pub fn id(&self) -> ConnectionId {
@@ -198,6 +216,26 @@ impl Connection {
         }
     }
 
+    /// Resolves when nobody wants the answer to the request that this handle came with: its caller
+    /// has cancelled it, or the connection has closed. A request may have one such wait at a time.
+    pub async fn abandoned(&self) {
+        struct Registered<'a>(&'a Shared, u64);
+        impl Drop for Registered<'_> {
+            fn drop(&mut self) {
+                self.0.cancellable.lock().remove(&self.1);
+            }
+        }
+        let Some(id) = self.request else { return self.closed().await };
+        let (sender, cancelled) = oneshot::channel();
+        self.shared.cancellable.lock().insert(id, sender);
+        let _registered = Registered(&self.shared, id);
+        tokio::select! {
+            biased;
+            _ = cancelled => {}
+            () = self.closed() => {}
+        }
+    }
+
     /// Ends with the reply or with the connection, and has no deadline of its own. The first poll
     /// puts the request on the wire if it can; dropping the future does not take it back.
     pub async fn call<C: Call>(&self, call: &C) -> Result<C::Reply, CallError> {
@@ -221,8 +259,32 @@ impl Connection {
         call: &C,
         payload: &[Bytes],
     ) -> Result<(C::Reply, Bytes), CallError> {
-        let head = frame::head(call).map_err(FsError::from)?;
-        let answer = self.shared.exchange((C::OP, job), call.bulk(), head, payload).await?;
+        self.call_until(job, None, call, payload, std::future::pending()).await
+    }
+
+    /// As [`call_for`](Self::call_for), within the share of the `target` that it is for, if any.
+    /// Once `cancel` resolves, the callee is asked to give up. The reply says whether it did.
+    pub async fn call_until<C: Call>(
+        &self,
+        job: JobKey,
+        target: Option<TargetId>,
+        call: &C,
+        payload: &[Bytes],
+        cancel: impl Future<Output = ()>,
+    ) -> Result<(C::Reply, Bytes), CallError> {
+        let (shared, head) = (&self.shared, frame::head(call).map_err(FsError::from)?);
+        let (id, answer) = shared.ask((C::OP, job, target), call.bulk(), head, payload).await?;
+        let cancelling = async {
+            cancel.await;
+            Box::pin(shared.keep_cancelling(id)).await
+        };
+        let answer = tokio::select! {
+            biased;
+            answer = answer => answer.map_err(|_| {
+                self.close_reason().unwrap_or(NetError::Closed { peer: self.peer() })
+            })?,
+            never = cancelling => match never {},
+        };
         let payload = answer.filled.map_or(answer.payload, |filled| filled.to_vec());
         let reply: FsResult<C::Reply> = codec::decode(&answer.message).map_err(FsError::from)?;
         if codec::checksum([&payload]) != answer.checksum {
@@ -239,13 +301,14 @@ impl fmt::Debug for Connection {
 }
 
 impl Shared {
-    async fn exchange(
+    /// Sends a request once there is room for it. Returns its id, and where its answer will come.
+    async fn ask(
         &self,
-        (op, job): (u16, JobKey),
+        (op, job, target): (u16, JobKey, Option<TargetId>),
         bulk: Bulk,
         mut head: Vec<u8>,
         payload: &[Bytes],
-    ) -> Result<Answer, CallError> {
+    ) -> Result<(u64, oneshot::Receiver<Answer>), CallError> {
         let payload_bytes: usize = payload.iter().map(Bytes::len).sum();
         if payload_bytes > MAX_PAYLOAD_BYTES {
             return Err(FsError::BadMessage.into());
@@ -264,6 +327,10 @@ impl Shared {
 
         // Bytes first: a large call that waits for them must not keep a small one from its place.
         let charge = header.charge();
+        let _share = match target.filter(|_| charge.bulk_bytes > 0) {
+            Some(target) => Some(self.shares.take(target, charge.bulk_bytes as usize).await),
+            None => None,
+        };
         let bytes = match charge {
             Charge { call_bytes: 0, bulk_bytes: 0 } => None,
             Charge { call_bytes, bulk_bytes: 0 } => {
@@ -289,15 +356,23 @@ impl Shared {
             calls.last_id += 1;
             header.id = calls.last_id;
             let writes = header.bulk == Bulk::Request;
-            calls.pending.insert(header.id, Pending { caller, charge, lent, room_bytes, writes });
+            let pending = Pending { caller, charge, _share, lent, room_bytes, writes };
+            calls.pending.insert(header.id, pending);
         }
         bytes.into_iter().chain(place).for_each(|permit| permit.forget());
         frame::seal(&mut head, header);
         let in_band = if header.has_payload_in_band() { payload } else { &[] };
         self.send(head, in_band.iter().cloned().map(Part::Shared));
-        answer.await.map_err(|_| {
-            self.ended.get().cloned().unwrap_or(NetError::Closed { peer: self.peer }).into()
-        })
+        Ok((header.id, answer))
+    }
+
+    async fn keep_cancelling(&self, id: u64) -> std::convert::Infallible {
+        let mut pause = FIRST_CANCEL_AGAIN;
+        loop {
+            self.send(Header::new(Kind::Cancel, 0, id).encode(&[]).to_vec(), []);
+            tokio::time::sleep(pause).await;
+            pause = LONGEST_CANCEL_AGAIN.min(pause * 2);
+        }
     }
 
     /// The registered buffer for a call, if its payload is to move by RDMA.
@@ -341,9 +416,9 @@ impl Shared {
         if header.remote.is_some() && room_bytes.is_none_or(|room| header.payload_bytes > room) {
             return Err("a reply claims memory that was not lent");
         }
-        let Pending { caller, charge, lent, writes, .. } =
+        let Pending { caller, charge, _share: share, lent, writes, .. } =
             calls.pending.remove(&header.id).expect("found");
-        drop(calls);
+        drop((calls, share));
         self.free_calls.add_permits(1);
         self.free_call_bytes.add_permits(charge.call_bytes as usize);
         self.free_bulk_bytes.add_permits(charge.bulk_bytes as usize);

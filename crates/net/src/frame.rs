@@ -20,6 +20,8 @@ pub enum Kind {
     Request = 1,
     Reply = 2,
     Ping = 3,
+    /// Asks the callee to give up the request with this id, if that is waiting and safely can.
+    Cancel = 4,
 }
 
 /// Where a dialler's buffer is, for the server's adapter.
@@ -92,6 +94,7 @@ impl Header {
             1 => Kind::Request,
             2 => Kind::Reply,
             3 => Kind::Ping,
+            4 => Kind::Cancel,
             _ => return Err("a frame is of no known kind"),
         };
         let (flags, op) = (bytes.get_u8(), bytes.get_u16_le());
@@ -111,7 +114,9 @@ impl Header {
             (Kind::Request, BULK_REPLY, _) => Some(Bulk::Reply(reply_bytes)),
             (Kind::Request, 0, 0) if remote.is_none() => Some(Bulk::None),
             (Kind::Reply, 0, 0) => Some(Bulk::None),
-            (Kind::Ping, 0, 0) if remote.is_none() && message_bytes | payload_bytes == 0 => {
+            (Kind::Ping | Kind::Cancel, 0, 0)
+                if remote.is_none() && message_bytes | payload_bytes == 0 =>
+            {
                 Some(Bulk::None)
             }
             _ => None,

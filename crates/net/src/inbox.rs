@@ -71,6 +71,7 @@ impl Inbox {
         let in_band_bytes = if header.has_payload_in_band() { header.payload_bytes } else { 0 };
         match header.kind {
             Kind::Ping => {}
+            Kind::Cancel => drop(self.connection.shared.cancellable.lock().remove(&header.id)),
             Kind::Reply => {
                 let payload = self.read_vec(in_band_bytes).await?;
                 self.replies += 1;

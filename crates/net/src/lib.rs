@@ -31,7 +31,9 @@ mod rdma;
 #[path = "no_rdma.rs"]
 mod rdma;
 mod request;
+mod shares;
 mod slots;
+mod stalls;
 mod tcp;
 
 pub use buffer::Buffer;

@@ -10,8 +10,9 @@ pub const MAX_CALLS: usize = 16_384;
 pub const SMALL_CALL_BYTES: usize = 4 << 10;
 /// The bytes of larger unanswered calls that are not bulk: twice a small file in every slot.
 pub const MAX_CALL_BYTES: usize = 64 << 20;
-/// The bytes that unanswered bulk calls bring or ask for: 2.5 ms of an EDR link.
-pub const MAX_BULK_BYTES: usize = 32 << 20;
+/// The bytes that unanswered bulk calls bring or ask for. One target gets at most half, which is
+/// 2.5 ms of an EDR link.
+pub const MAX_BULK_BYTES: usize = 64 << 20;
 
 /// A payload up to this size is cheaper to copy than to pool, or to move by RDMA READ or WRITE.
 pub const SMALL_PAYLOAD_BYTES: usize = 8 << 10;

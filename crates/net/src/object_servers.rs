@@ -10,8 +10,9 @@ use parking_lot::{Mutex, RwLock};
 use plait_proto::{Call, FsError, FsId, FsResult, Tag, TargetId};
 use rustc_hash::FxHashMap;
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
+use crate::stalls::Stalls;
 use crate::{CallError, Connection, JobKey, Key, NetError, Network, SlotGuard, Slots, Wire};
 
 const FIRST_BACK_OFF: Duration = Duration::from_millis(2);
@@ -45,6 +46,7 @@ pub struct ObjectServers {
     servers: RwLock<FxHashMap<TargetId, Route>>,
     /// Each target has its own, so that writes which wait for one hold up none to the others.
     slots: RwLock<FxHashMap<TargetId, Slots>>,
+    stalls: Stalls,
 }
 
 struct Route {
@@ -78,7 +80,8 @@ struct Rail {
 impl ObjectServers {
     pub fn new(net: Network, fs: FsId, key: Key, map: Arc<dyn TargetMap>) -> Self {
         let dialler = Arc::new(Dialler { net, fs, key });
-        Self { dialler, map, servers: RwLock::default(), slots: RwLock::default() }
+        let (servers, slots, stalls) = Default::default();
+        Self { dialler, map, servers, slots, stalls }
     }
 
     /// The tag for a call that changes an object on `target`.
@@ -108,6 +111,16 @@ impl ObjectServers {
         })
     }
 
+    /// Whether the target has left a call unanswered, and has answered no other, for a second.
+    pub fn is_stalled(&self, target: TargetId) -> bool {
+        self.stalls.has(target)
+    }
+
+    /// False only if no target is stalled. It takes no lock.
+    pub fn any_stalled(&self) -> bool {
+        self.stalls.any()
+    }
+
     /// Waits for as long as the server is away, and resends until it answers.
     pub async fn call<C: Call>(
         &self,
@@ -120,6 +133,16 @@ impl ObjectServers {
 
     /// As [`call`](Self::call), in a job's turn.
     pub async fn call_for<C: Call>(
+        &self,
+        job: JobKey,
+        target: TargetId,
+        call: &C,
+        payload: &[Bytes],
+    ) -> FsResult<(C::Reply, Bytes)> {
+        self.stalls.time(target, pin!(self.until_answered(job, target, call, payload))).await
+    }
+
+    async fn until_answered<C: Call>(
         &self,
         job: JobKey,
         target: TargetId,
@@ -139,7 +162,7 @@ impl ObjectServers {
                 Err(CallError::Link(NetError::RdmaFull)) => self.hang_up_on_one(),
                 Err(CallError::Link(_)) => {}
             }
-            sleep(back_off).await;
+            Box::pin(self.stalls.pause(target, back_off)).await;
             back_off = MAX_BACK_OFF.min(back_off * 2);
         }
     }
@@ -181,7 +204,8 @@ impl ObjectServers {
     ) -> Result<(C::Reply, Bytes), CallError> {
         let outcome = async {
             let server = self.server(target).ok_or(FsError::UnknownTarget(target))?;
-            server.connection(&self.dialler).await?.call_for(job, call, payload).await
+            let connection = server.connection(&self.dialler).await?;
+            connection.call_until(job, Some(target), call, payload, std::future::pending()).await
         };
         outcome.await.inspect_err(|error| {
             if let CallError::Link(_) | CallError::Remote(FsError::UnknownTarget(_)) = error {

@@ -84,7 +84,7 @@ impl Request {
             return Err("too many requests are unanswered");
         }
         let payload = header.has_payload_in_band().then_some(payload);
-        let (connection, arrival) = (connection.clone(), Arrival::of(header.op));
+        let (connection, arrival) = (connection.for_request(header.id), Arrival::of(header.op));
         Ok(Self { connection, header, message, payload, answered: false, arrival })
     }
 

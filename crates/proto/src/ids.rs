@@ -118,6 +118,8 @@ pub struct Tag {
 }
 
 impl Tag {
-    /// Slots that a session may use at the MDS or at one target, which bounds what the server remembers.
+    /// Slots that a session may use at one target, which bounds what the server remembers.
     pub const SLOTS: u16 = 512;
+    /// The same at the MDS, where every thread of a large node may wait for some recall at once.
+    pub const MDS_SLOTS: u16 = 12_800;
 }

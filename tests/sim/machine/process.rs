@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 use std::task::Waker;
 use std::time::{Duration, SystemTime};
 
@@ -15,6 +16,8 @@ use crate::world::World;
 
 /// A process that runs this often without the clock moving would do so for ever.
 const MAX_POLLS_AT_ONCE: u64 = 200_000;
+/// A few users keep far fewer tasks busy. More are work that piles up.
+const MAX_TASKS: isize = 150;
 const EPOCH: Duration = Duration::from_secs(1_800_000_000);
 
 thread_local!(static RUNNING: Cell<Host> = const { Cell::new(Host(0)) });
@@ -30,6 +33,7 @@ pub(crate) struct Process {
     skew: Duration,
     state: Mutex<State>,
     dead: Watch<bool>,
+    tasks: AtomicIsize,
 }
 
 #[derive(Default)]
@@ -38,12 +42,14 @@ struct State {
     sleepers: Vec<Waker>,
     serial: u64,
     polls: (Duration, u64),
+    disks_hang_until: Duration,
 }
 
 impl Process {
     pub(crate) fn new(world: &Arc<World>, host: Host) -> Arc<Self> {
         let (world, skew) = (world.clone(), world.millis(..3000));
-        Arc::new(Self { host, world, skew, state: Mutex::default(), dead: Watch::default() })
+        let (state, dead, tasks) = Default::default();
+        Arc::new(Self { host, world, skew, state, dead, tasks })
     }
 
     pub(crate) fn spawn<F>(self: &Arc<Self>, work: F) -> JoinHandle<F::Output>
@@ -91,6 +97,14 @@ impl Process {
         });
     }
 
+    /// Its disk threads stop, and its network threads go on.
+    pub(crate) fn hang_disks(&self, span: Duration) {
+        self.world.note(format_args!("the disks of {} hang for {span:?}", self.host));
+        self.world.trouble(span);
+        let until = &mut self.state.lock().disks_hang_until;
+        *until = (self.world.elapsed() + span).max(*until);
+    }
+
     fn wake(&self) {
         let sleepers = std::mem::take(&mut self.state.lock().sleepers);
         sleepers.into_iter().for_each(Waker::wake);
@@ -134,7 +148,14 @@ impl simulation::Process for Process {
     }
 
     fn disk_delay(&self) -> Duration {
-        self.world.lag(self.world.pace.slow_disks)
+        let hang = self.state.lock().disks_hang_until.saturating_sub(self.world.elapsed());
+        hang + self.world.lag(self.world.pace.slow_disks)
+    }
+
+    fn count_task(&self, change: isize) {
+        if self.tasks.fetch_add(change, Relaxed) + change > MAX_TASKS {
+            self.world.fail(format_args!("work piles up on {}", self.host));
+        }
     }
 
     fn is_planted(&self, bug: Bug) -> bool {

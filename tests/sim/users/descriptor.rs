@@ -37,8 +37,22 @@ fn decode(cell: &[u8]) -> Option<Cell> {
 }
 
 impl Mount {
-    fn name(&self, id: FileId) -> String {
+    pub(super) fn name(&self, id: FileId) -> String {
         self.cluster.history.lock().files[id.0].name.clone()
+    }
+
+    pub(super) async fn read(
+        &self,
+        file: &File,
+        offset: u64,
+        length: u32,
+        uncached: bool,
+    ) -> FsResult<Vec<Bytes>> {
+        let read = || async {
+            let hold = self.client.hold_to_read(file, false).await?;
+            self.client.read(file, &hold, offset, length, uncached).await
+        };
+        self.client.giving_way(file, offset..offset + u64::from(length), read).await
     }
 
     fn new_fd(&self) -> Fd {
@@ -87,6 +101,10 @@ impl Mount {
 }
 
 impl Opened<'_> {
+    pub(super) fn ino(&self) -> Ino {
+        self.file.ino()
+    }
+
     /// `call` gets its start, and may give what it has found out in place of `what`.
     async fn record(
         &self,
@@ -129,11 +147,10 @@ impl Opened<'_> {
     }
 
     pub(super) async fn read(&self, at: u64, asked: u64, uncached: bool) -> Option<()> {
-        let (client, world) = (&self.mount.client, self.mount.world());
+        let world = self.mount.world();
         let (offset, length) = (at * CELL_BYTES, (asked * CELL_BYTES) as u32);
         let read = async |_| {
-            let hold = client.hold_to_read(&self.file, false).await?;
-            let bytes = client.read(&self.file, &hold, offset, length, uncached).await?.concat();
+            let bytes = self.mount.read(&self.file, offset, length, uncached).await?.concat();
             let found: Option<_> = bytes.chunks(CELL_BYTES as usize).map(decode).collect();
             if found.is_none() {
                 world.fail(format_args!("{:?} read bytes that nobody wrote", self.fd));
@@ -191,7 +208,8 @@ impl Opened<'_> {
             mode,
         };
         mount.begin();
-        let taken = mount.client.set_lock(&self.file, lock, 0, Some(std::future::pending())).await;
+        let taken =
+            mount.client.set_lock(&self.file, lock, 0, Some(mount.killed.cancelled())).await;
         mount.vet(self.since, taken)?;
         mount.cluster.history.lock().descriptors[self.fd.0].locked = Some(mount.world().tick());
         mount.world().note(format_args!("{:?} has the lock", self.fd));

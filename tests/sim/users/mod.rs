@@ -3,14 +3,16 @@
 mod descriptor;
 mod files;
 mod names;
+mod outages;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use plait_client::{Client, Config, Tuning};
+use plait_client::{Cancellation, Client, Config, Tuning};
 use plait_host::Watch;
 use plait_proto::change::{Make, New, Place};
 use plait_proto::cluster::GetStatus;
@@ -61,6 +63,10 @@ pub(crate) struct Mount {
     client: Client,
     cluster: Arc<Cluster>,
     session: Arc<Mutex<SessionId>>,
+    /// Of the program that has this clone.
+    killed: Cancellation,
+    /// The program that each user is running.
+    programs: Arc<Mutex<BTreeMap<usize, Cancellation>>>,
 }
 
 fn place(dir: Ino, name: &str) -> Place {
@@ -104,7 +110,8 @@ impl Mount {
             client.set_below(cluster.cache.clone());
         }
         let session = Arc::new(Mutex::new(client.stats().session));
-        Some(Self { process, id, client, cluster: cluster.clone(), session })
+        let (killed, programs) = Default::default();
+        Some(Self { process, id, client, cluster: cluster.clone(), session, killed, programs })
     }
 
     fn world(&self) -> &World {
@@ -144,6 +151,15 @@ impl Mount {
         });
     }
 
+    /// The program ends its call if it can, and closes its file.
+    pub(crate) fn kill_caller(&self) {
+        let programs = Vec::from_iter(self.programs.lock().values().cloned());
+        if !programs.is_empty() {
+            self.world().note(format_args!("a program of {:?} is killed", self.id));
+            self.world().pick(&programs).cancel();
+        }
+    }
+
     /// Marks the start of a call.
     fn begin(&self) -> Tick {
         self.look_at_session();
@@ -155,6 +171,9 @@ impl Mount {
     /// Records an error for the checks to explain.
     fn vet<T>(&self, since: Tick, result: FsResult<T>) -> Option<T> {
         let record = |error: FsError| {
+            if error == FsError::Interrupted && self.killed.is_cancelled() {
+                return self.world().count("cancelled calls");
+            }
             self.world().note(format_args!("{:?} gets {error:?}", self.id));
             self.world().count("errors");
             let refusal = Refusal { mount: self.id, span: since..self.world().tick(), error };
@@ -213,18 +232,23 @@ impl Site {
 
     /// One user's programs, one after another, until the site closes.
     pub(crate) async fn work(self: Arc<Self>, mount: Mount) {
-        let (world, user) = (mount.world(), self.users.fetch_add(1, Relaxed));
+        let (world, user) = (&self.cluster.world, self.users.fetch_add(1, Relaxed));
         let longest_rest = world.pick(&[300, 1500, 4000]);
         while !self.closing.read(|closing| *closing) {
-            match world.pick(&self.mix) {
-                Work::Shared => mount.scribble(self.shared).await,
-                Work::Log => mount.append(self.log).await,
-                Work::Locked => mount.take_turn(self.locked).await,
-                Work::Checkpoint => mount.checkpoint().await,
-                Work::Scratch => mount.use_unlinked().await,
-                Work::Review => mount.review().await,
-                Work::Names => mount.juggle(user, self.dirs).await,
+            let mount = Mount { killed: Cancellation::default(), ..mount.clone() };
+            mount.programs.lock().insert(user, mount.killed.clone());
+            let program = async {
+                match world.pick(&self.mix) {
+                    Work::Shared => mount.scribble(self.shared).await,
+                    Work::Log => mount.append(self.log).await,
+                    Work::Locked => mount.take_turn(self.locked).await,
+                    Work::Checkpoint => mount.checkpoint().await,
+                    Work::Scratch => mount.use_unlinked().await,
+                    Work::Review => mount.review().await,
+                    Work::Names => mount.juggle(user, self.dirs).await,
+                }
             };
+            mount.killed.scope(program).await;
             let rest = if world.percent(40) { world.lag(50) } else { world.millis(..longest_rest) };
             sleep(rest).await;
         }

@@ -37,6 +37,7 @@ impl Mount {
             };
             juggler.record(what).await;
             sleep(world.lag(50)).await;
+            (!self.killed.is_cancelled()).then_some(())?;
         }
         Some(())
     }
@@ -66,6 +67,9 @@ impl Juggler<'_> {
         };
         let result = self.call(what).await;
         world.note(format_args!("user {user} ends {what:?}: {result:?}"));
+        // The MDS cancels only what it has not done, though a power loss may have undone it.
+        let had_no_effect =
+            result == Err(FsError::Interrupted) && history.lock().loss_after(start).is_none();
         let result = match (what, result) {
             (_, known @ (Ok(_) | Err(FsError::Exists | FsError::NotFound))) => Some(known),
             // Someone has deleted the file meanwhile. The kernel would look the name up again.
@@ -75,6 +79,9 @@ impl Juggler<'_> {
         };
         let call = &mut history.lock().names[index];
         (call.span.end, call.result) = (world.tick(), result);
+        if had_no_effect && !matches!(what, Naming::Fsync(_)) {
+            call.what = Naming::Stat(0);
+        }
     }
 
     async fn call(&mut self, what: Naming) -> FsResult<u32> {

@@ -18,6 +18,7 @@ use crate::Fs;
 use crate::caller::Caller;
 use crate::convert::{lock_mode, permissions};
 use crate::io::{Opened, Opening};
+use crate::serve::Locks;
 
 /// Inode numbers are never reused.
 pub(super) const GENERATION: Generation = Generation(0);
@@ -63,8 +64,9 @@ impl Dispatcher {
     }
 
     pub(super) fn make(&self, req: &Request, make: FsResult<Make>, reply: ReplyEntry) {
+        let locks = make.as_ref().map_or(Locks::None, |make| Locks::Names(make.dir));
         let caller = Caller::of(req);
-        self.0.serve(req, reply, async move |fs| fs.make(caller, make?).await, made);
+        self.0.serve_locked(locks, req, reply, async move |fs| fs.make(caller, make?).await, made);
     }
 
     pub(super) fn make_and_open(
@@ -74,8 +76,15 @@ impl Dispatcher {
         how: Opening,
         reply: ReplyCreate,
     ) {
+        let locks = make.as_ref().map_or(Locks::None, |make| Locks::Names(make.dir));
         let caller = Caller::of(req);
-        self.0.serve(req, reply, async move |fs| fs.create(caller, make?, how).await, created);
+        self.0.serve_locked(
+            locks,
+            req,
+            reply,
+            async move |fs| fs.create(caller, make?, how).await,
+            created,
+        );
     }
 
     pub(super) fn opening(&self, req: &Request, flags: i32, kill_suid_gid: bool) -> Opening {
@@ -90,6 +99,7 @@ impl Dispatcher {
         directory: bool,
         reply: ReplyEmpty,
     ) {
+        let locks = Locks::Names(self.0.numbering.ino(parent));
         let (caller, place) = (Caller::of(req), self.0.numbering.place(parent, name));
         self.0.kernel.directory_locked(self.0.numbering.ino(parent));
         let work = async move |fs: Arc<Fs>| {
@@ -99,7 +109,7 @@ impl Dispatcher {
             })
             .await
         };
-        self.0.serve(req, reply, work, done);
+        self.0.serve_locked(locks, req, reply, work, done);
     }
 
     pub(super) fn change_xattr(
@@ -111,6 +121,7 @@ impl Dispatcher {
         flags: i32,
         reply: ReplyEmpty,
     ) {
+        let locks = Locks::Inode(self.0.numbering.ino(ino));
         let set = SetXattr {
             ino: self.0.numbering.ino(ino),
             name: name.as_bytes().to_vec(),
@@ -122,7 +133,13 @@ impl Dispatcher {
         };
         let caller = Caller::of(req);
         self.0.kernel.directory_locked(set.ino);
-        self.0.serve(req, reply, async move |fs| fs.set_xattr(caller, set).await, done);
+        self.0.serve_locked(
+            locks,
+            req,
+            reply,
+            async move |fs| fs.set_xattr(caller, set).await,
+            done,
+        );
     }
 
     pub(super) fn describe_lock(

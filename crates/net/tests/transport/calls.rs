@@ -244,3 +244,26 @@ fn dropping_either_owner_closes_the_connection() {
         assert!(matches!(refused, NetError::Unreachable { .. }), "{refused}");
     });
 }
+
+#[test]
+fn a_request_learns_that_its_caller_has_cancelled_it_or_gone() {
+    run(async {
+        let server = Server::start().await;
+        let connection = server.dial().await;
+        let kept = park(&connection, 1);
+        let other = server.desk.parked().await;
+        let (job, call) = (plait_net::JobKey::NONE, Park(2, Shape::Plain));
+        let give_up = async {
+            let request = server.desk.parked().await;
+            request.connection().abandoned().await;
+            request.fail(FsError::Interrupted);
+        };
+        let (answer, ()) =
+            tokio::join!(connection.call_until(job, None, &call, &[], async {}), give_up);
+        assert_eq!(answer, Err(FsError::Interrupted.into()));
+        assert!(other.connection().abandoned().now_or_never().is_none());
+        connection.close();
+        other.connection().abandoned().await;
+        assert!(kept.await.unwrap().is_err());
+    });
+}

@@ -3,8 +3,10 @@
 use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
+use plait_net::limits::MAX_BULK_BYTES;
 use plait_net::{CallError, Key, ObjectServers, TargetMap};
 use plait_proto::{FsError, FsResult, TargetId};
 use tokio::sync::Notify;
@@ -173,5 +175,28 @@ fn calls_spread_over_the_rails_and_return_to_one_that_was_lost() {
         use_rails(&servers, &server, 1).await;
         let _second = server.net.listen(&[address], FS, &key, service()).await.unwrap();
         use_rails(&servers, &server, 2).await;
+    });
+}
+
+#[test]
+fn a_hung_target_leaves_room_for_the_others_of_its_server() {
+    run(async {
+        let server = Server::start().await;
+        let (servers, _map) = client_of(&server);
+        let _calls = Vec::from_iter((0..2 * MAX_BULK_BYTES / MIB).map(|_| park_put(&servers)));
+        let mut parked = Vec::new();
+        for _ in 0..MAX_BULK_BYTES / MIB / 2 - 1 {
+            parked.push(server.desk.parked().await);
+        }
+        while !servers.is_stalled(TARGET) {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        let other = TargetId(1);
+        assert!(servers.call(other, &Put(1, MIB), &[pattern(1, MIB)]).await.unwrap().0);
+        assert!(!servers.is_stalled(other));
+        parked.into_iter().for_each(release);
+        while servers.is_stalled(TARGET) {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
     });
 }

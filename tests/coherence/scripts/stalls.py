@@ -1,0 +1,230 @@
+"""What waits for one stopped object server harms nothing else. outages.rs gives the options."""
+
+import ctypes
+import fcntl
+import mmap
+import os
+import resource
+import signal
+import struct
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from cases import KIB, LIBC, MIB, PATIENCE, Child, at_most, case, eventually, expect, main, ro, rw
+from meter import Meter, daemon, states, stopped
+
+# Long enough for a target to count as stalled.
+STALL_SECONDS = 1.5
+# io_setup, io_submit and io_getevents.
+AIO_CALLS = {"x86_64": (206, 209, 208), "aarch64": (0, 2, 4)}[os.uname().machine]
+
+
+def on_targets(meter: Meter, parent: Path) -> tuple[Path, Path]:
+    """Two new directories, whose files lie on oss0 and on oss1."""
+    for target in "01":
+        (parent / target).mkdir()
+        meter.plait("setstripe", "-c", "1", "-i", target, parent / target)
+    return parent / "0", parent / "1"
+
+
+class Aio:
+    """Submits one write for each of `offsets`, with the buffer that `data` gives for it."""
+
+    def __init__(self, fd: int, offsets: range, data: Callable[[int], mmap.mmap]) -> None:
+        self.context, self.count = ctypes.c_ulong(0), len(offsets)
+        expect(LIBC.syscall(AIO_CALLS[0], self.count, ctypes.byref(self.context)), 0, "io_setup")
+
+        def block(offset: int) -> bytes:
+            address = ctypes.addressof(ctypes.c_char.from_buffer(data(offset)))
+            fields = (0, 0, 0, 1, 0, fd, address, len(data(offset)), offset, 0, 0, 0)
+            return struct.pack("QIIHhIQQqQII", *fields)
+
+        self.blocks = [ctypes.create_string_buffer(block(offset)) for offset in offsets]
+        pointers = (ctypes.c_void_p * self.count)(*map(ctypes.addressof, self.blocks))
+        taken = LIBC.syscall(AIO_CALLS[1], self.context, ctypes.c_long(self.count), pointers)
+        expect(taken, self.count, "io_submit")
+
+    def results(self) -> set[int]:
+        events, count = ctypes.create_string_buffer(32 * self.count), ctypes.c_long(self.count)
+        LIBC.syscall(AIO_CALLS[2], self.context, count, count, events, None)
+        return {result for _, _, result, _ in struct.iter_unpack("QQqq", events.raw)}
+
+
+def closing_many(path: Path) -> None:
+    for n in range(30):
+        os.pwrite(rw(path.with_name(f"{path.name}.{n}")), b"x", MIB)
+
+
+def syncing(path: Path) -> None:
+    fd = rw(path)
+    os.write(fd, b"x")
+    os.fsync(fd)
+
+
+def faulting(path: Path) -> None:
+    mmap.mmap(ro(path), 0, mmap.MAP_PRIVATE, mmap.PROT_READ).read_byte()
+
+
+def submitting(path: Path) -> None:
+    """The thread that submits the write is gone before its process."""
+    buffer = mmap.mmap(-1, 4 * KIB)
+    thread = threading.Thread(target=lambda: Aio(rw(path, os.O_DIRECT), range(1), lambda _: buffer))
+    thread.start()
+    thread.join()
+
+
+def locking(path: Path) -> None:
+    fcntl.flock(ro(path), fcntl.LOCK_EX)
+    fcntl.flock(ro(path), fcntl.LOCK_EX)
+
+
+WAITS: list[Callable[[Path], object]] = [
+    closing_many,
+    Path.read_bytes,
+    syncing,
+    faulting,
+    submitting,
+    locking,
+]
+# The waiters ignore SIGUSR1 in a handler, and leave by themselves on SIGUSR2.
+SIGNALS = [
+    [signal.SIGTERM],
+    [signal.SIGQUIT],
+    [signal.SIGUSR1, signal.SIGTERM],
+    [signal.SIGUSR2, signal.SIGKILL],
+]
+
+
+@case
+def any_signals_end_a_waiting_process(a: Path, b: Path) -> None:
+    def waiter(wait: Callable[[Path], object], path: Path) -> None:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+        signal.signal(signal.SIGUSR1, lambda *_: None)
+        signal.signal(signal.SIGUSR2, lambda *_: os._exit(1))
+        wait(path)
+        time.sleep(1000)
+
+    away, _ = on_targets(Meter(), b)
+    plans = [(f"{w.__name__}-{n}", w, s) for w in WAITS for n, s in enumerate(SIGNALS)]
+    for name, *_ in plans:
+        (away / name).write_bytes(bytes(200 * KIB))
+        os.fsync(ro(away / name))
+        (a / "0" / name).stat()
+    with stopped("oss0"):
+        children = {name: Child(waiter, wait, a / "0" / name).pid for name, wait, _ in plans}
+        for step in 0, 1:
+            time.sleep(STALL_SECONDS * PATIENCE)
+            for name, _, signals in plans:
+                for sent in signals[step : step + 1]:
+                    os.kill(children[name], sent)
+        deadline = time.monotonic() + 10 * PATIENCE
+        while children and time.monotonic() < deadline:
+            children = {name: pid for name, pid in children.items() if states(pid) - {"Z"}}
+            time.sleep(0.05)
+        expect(list(children), [], "the processes that cannot be killed")
+    for n in range(30):
+        written = (away / f"closing_many-0.{n}").read_bytes()
+        expect(written, bytes(MIB) + b"x", "what a killed process had written")
+
+
+@case
+def waiting_reader_gives_way_to_a_removal(a: Path, b: Path) -> None:
+    away, _ = on_targets(Meter(), a)
+    for name in "dead", "alive":
+        (away / name).write_bytes(b"x" * 3 * MIB)
+        (b / "0" / name).stat()
+    with stopped("oss0"):
+        dead, alive = (Child((b / "0" / name).read_bytes) for name in ("dead", "alive"))
+        expect(dead.ends_within(STALL_SECONDS), False, "the read waits")
+        dead.kill()
+        for name in "dead", "alive":
+            removal = Child((away / name).unlink)
+            expect(removal.ends_within(4 * PATIENCE), True, f"removing it from a reader {name}")
+            removal.result()
+    expect(alive.result(), b"x" * 3 * MIB, "what the reader gets in the end")
+
+
+@case
+def waiting_changes_stop_no_other_and_die_with_their_processes(a: Path, b: Path) -> None:
+    away, _ = on_targets(Meter(), a)
+    names = [str(n) for n in range(300)]
+
+    def hold(written: int) -> None:
+        for name in names:
+            os.pwrite(rw(away / name), b"x", 100 * KIB)
+        os.write(written, b".")
+        time.sleep(1000)
+
+    ready, written = os.pipe()
+    with stopped("oss0"):
+        holder = Child(hold, written)
+        os.read(ready, 1)
+        changes = [Child(os.chmod, b / "0" / name, 0o600) for name in names]
+        expect(changes[-1].ends_within(STALL_SECONDS * PATIENCE), False, "the change waits")
+        other = Child((b / "other").mkdir)
+        expect(other.ends_within(4 * PATIENCE), True, "another change goes ahead")
+        for change in changes:
+            os.kill(change.pid, signal.SIGKILL)
+        for change in changes:
+            os.waitpid(change.pid, 0)
+        # It follows the cancellations on their connection.
+        (b / "other").rmdir()
+    holder.kill()
+    for name in names:
+        os.fsync(ro(b / "0" / name))
+    expect({(away / name).stat().st_mode & 0o777 for name in names}, {0o644}, "the modes")
+
+
+@case
+def stalled_writes_leave_room_for_others(a: Path, b: Path) -> None:
+    """With max_dirty=8M and flush_after=1h."""
+    meter = Meter()
+    away, there = on_targets(meter, a)
+    with stopped("oss0"):
+        writer = Child((away / "f").write_bytes, bytes(16 * MIB))
+        expect(writer.ends_within(2 * STALL_SECONDS), False, "the writer waits")
+        fd = rw(there / "f")
+        with meter.counting(a) as cost:
+            for n in range(200):
+                os.pwrite(fd, b"x" * 4 * KIB, MIB + n * 4 * KIB)
+            os.close(fd)
+        at_most(cost["oss_requests"], 50, "requests for 200 small writes")
+    writer.result()
+    expect((b / "0/f").stat().st_size, 16 * MIB, "size")
+
+
+@case
+def queued_writes_stay_within_the_cache(a: Path, b: Path) -> None:
+    """With data_cache=64M."""
+    away, there = on_targets(Meter(), a)
+    size, buffers = 400 * MIB, [mmap.mmap(-1, MIB) for _ in range(7)]
+    for n, buffer in enumerate(buffers):
+        buffer.write(bytes([n + 1]) * MIB)
+
+    def peak_mib() -> int:
+        status = Path(f"/proc/{daemon('mnt0')}/status").read_text()
+        return int(status.split("VmHWM:")[1].split()[0]) // KIB
+
+    def write_beside() -> None:
+        os.write(rw(there / "f", os.O_DIRECT), mmap.mmap(-1, 8 * MIB))
+
+    fd, before = rw(away / "f", os.O_DIRECT), peak_mib()
+    os.pwrite(fd, buffers[0], size - MIB)
+    with stopped("oss0"):
+        writes = Aio(fd, range(0, size, MIB), lambda offset: buffers[offset // MIB % 7])
+        beside = threading.Thread(target=write_beside)
+        beside.start()
+        eventually(lambda: not beside.is_alive(), "a write to another target ends")
+    expect(writes.results(), {MIB}, "results")
+    at_most(peak_mib() - before, 200, "MiB that the daemon has grown")
+    with (b / "0/f").open("rb") as file:
+        for n in range(size // MIB):
+            expect(file.read(MIB), buffers[n % 7][:], f"mebibyte {n}")
+
+
+if __name__ == "__main__":
+    sys.exit(main())
