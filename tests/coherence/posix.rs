@@ -53,10 +53,17 @@ fn contents_in_narrow_stripes() {
 
 #[test]
 fn contents_with_page_cache() {
-    // The kernel ends a cached read at the size that it has, and it discards a new size that an
-    // invalidation has overtaken. So a read may end early while another node extends the file.
-    let skip = ["--skip", "size-promises-its-bytes"];
-    script(&cluster().options("page_cache").start(), "contents", &skip);
+    check("page_cache", "contents");
+}
+
+#[test]
+fn sizes() {
+    check("", "sizes");
+}
+
+#[test]
+fn sizes_with_page_cache() {
+    check("page_cache", "sizes");
 }
 
 #[test]

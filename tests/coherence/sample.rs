@@ -11,7 +11,11 @@ fn sharing_and_mapping() {
         "flock-excludes",
         "explicit-mtime-stays",
     ];
-    script(&cluster().start(), "fscheck", &sharing);
+    let sizes = ["every-way-to-read-finds-a-remote-extension", "an-append-ends-at-its-position"];
+    let plain = cluster().start();
+    script(&plain, "fscheck", &sharing);
+    script(&plain, "sizes", &sizes);
+    drop(plain);
     let mapping = [
         "stores-show-without-msync",
         "mapped-writers-against-remote-writers",

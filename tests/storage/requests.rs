@@ -245,7 +245,13 @@ fn a_writer_that_asks_again_gets_a_new_data_version() {
     fs::write(&path, noise(MIB)).unwrap();
     let ino = Ino(path.metadata().unwrap().ino());
     let mut peer = attach(&servers(&cluster)[0], "writer");
-    let call = Acquire { ino, open: plait_proto::Use::Writing, write: true, must_cache: true };
+    let call = Acquire {
+        ino,
+        open: plait_proto::Use::Writing,
+        write: true,
+        must_cache: true,
+        watch: false,
+    };
     let versions =
         [(); 2].map(|()| peer.call(&call).unwrap().entry.attr.file().unwrap().data_version);
     assert!(versions[0] < versions[1], "{versions:?}");

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use plait_proto::acl::{ACCESS_XATTR, DEFAULT_XATTR};
 use plait_proto::change::{CAPABILITY_XATTR, Op, SetAttr, SetXattr};
 use plait_proto::mds::{GetAttr, GetXattr, ListXattrs};
-use plait_proto::{Attr, Entry, FsError, FsResult, Ino, LayoutPlan, Lease, Timestamp, Use};
+use plait_proto::{Attr, Entry, FsError, FsResult, Ino, LayoutPlan, Lease, Timestamp};
 use std::time::Duration;
 
 use crate::node::{Node, State};
@@ -21,8 +21,6 @@ pub struct Described {
     pub attr: Attr,
     /// If set, a cache above may keep them for this long, having noted that under the hold.
     pub keep: Option<(Duration, Hold)>,
-    /// Whether it may be open here.
-    pub in_use: bool,
 }
 
 impl Client {
@@ -30,7 +28,7 @@ impl Client {
         let trust = self.session.trust()?;
         let attr = state.view()?;
         let keep = Hold::take_steady(node, state).map(|hold| (trust, hold));
-        Some(Described { attr, keep, in_use: state.open() != Use::Closed })
+        Some(Described { attr, keep })
     }
 
     pub fn cached(&self, ino: Ino) -> Option<Described> {
@@ -59,7 +57,7 @@ impl Client {
         if has_data {
             self.trim_data();
         }
-        cached.or(entry.exact.then_some(Described { attr: entry.attr, keep: None, in_use: true }))
+        cached.or(entry.exact.then_some(Described { attr: entry.attr, keep: None }))
     }
 
     pub async fn getattr(&self, ino: Ino) -> FsResult<Described> {

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use futures_util::future::join_all;
 use plait_net::{Request, Service};
 use plait_proto::callback::{Accessed, Disallow, Glimpse, Lost, NewRegime, Recall};
+use plait_proto::size::Resized;
 use plait_proto::{Attr, Call, FsError, Ino, Lease};
 
 use crate::{Client, Shared};
@@ -40,6 +41,12 @@ impl Service for Callbacks {
             Glimpse::OP => client.clone().start(async move {
                 match request.decode() {
                     Ok(Glimpse(ino)) => request.reply::<Glimpse>(Ok(client.glimpse(ino).await)),
+                    Err(error) => request.fail(error),
+                }
+            }),
+            Resized::OP => client.clone().start(async move {
+                match request.decode() {
+                    Ok(call) => request.reply::<Resized>(Ok(client.resized(call).await)),
                     Err(error) => request.fail(error),
                 }
             }),

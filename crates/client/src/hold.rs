@@ -63,6 +63,8 @@ pub(crate) struct Want {
     /// The data goes to a cache above, where anyone here who has the file open for writing can
     /// change it without telling us.
     pub mapped: bool,
+    /// The MDS must tell us of the sizes that others give the file.
+    pub watch: bool,
     /// The cache above cannot be emptied while this call waits: after so long, it goes ahead under
     /// a lease that is being revoked.
     pub patience: Option<Duration>,
@@ -70,7 +72,7 @@ pub(crate) struct Want {
 
 impl Want {
     pub(crate) const READ: Self =
-        Self { write: false, must_cache: false, mapped: false, patience: None };
+        Self { write: false, must_cache: false, mapped: false, watch: false, patience: None };
     pub(crate) const WRITE: Self = Self { write: true, ..Self::READ };
     pub(crate) const EXCLUSIVE: Self = Self { must_cache: true, ..Self::WRITE };
 
@@ -86,9 +88,11 @@ impl Want {
     }
 
     fn is_met(&self, state: &State) -> bool {
-        state.live_lease().is_some_and(|lease| {
-            (lease.writes() || !self.writes(state)) && (lease.caches() || !self.must_cache)
-        })
+        let watched = !(self.watch && state.stopped_watching);
+        watched
+            && state.live_lease().is_some_and(|lease| {
+                (lease.writes() || !self.writes(state)) && (lease.caches() || !self.must_cache)
+            })
     }
 }
 
@@ -145,6 +149,7 @@ impl Client {
                             open,
                             write,
                             must_cache: want.must_cache,
+                            watch: want.watch && state.stopped_watching,
                         })
                     }
                 }
@@ -173,24 +178,27 @@ impl Client {
     /// The hold is taken with the grant, so a grant serves one call even if its recall follows.
     async fn acquire(&self, node: &Arc<Node>, call: Acquire, want: Want) -> FsResult<Option<Hold>> {
         let answer = self.ask(&call).await;
-        let outcome = answer.map(|Answer { reply: Acquired { entry, epoch }, payload, origin }| {
-            self.session.saw_epoch(epoch);
-            let had_exclusive = node.state.lock().lease == Some(Lease::Exclusive);
-            self.absorb(&entry, origin, true, |node, state, accepted| {
-                if !accepted {
-                    return None;
-                }
-                state.reported = call.open;
-                state.idle_sweeps = 0;
-                if !had_exclusive && !state.void && !payload.is_empty() {
-                    self.data.keep(node.ino, state, [(0, payload)]);
-                }
-                let usable = want.is_met(state)
-                    && !self.refuses(&want, state)
-                    && self.session.trust().is_some();
-                if usable { Hold::take_steady(node, state) } else { None }
-            })
-        });
+        let outcome =
+            answer.map(|Answer { reply: Acquired { entry, epoch, audience }, payload, origin }| {
+                self.session.saw_epoch(epoch);
+                let had_exclusive = node.state.lock().lease == Some(Lease::Exclusive);
+                self.absorb(&entry, origin, true, |node, state, accepted| {
+                    if !accepted {
+                        return None;
+                    }
+                    state.reported = call.open;
+                    state.stopped_watching &= !call.watch;
+                    state.watchers.granted(audience);
+                    state.idle_sweeps = 0;
+                    if !had_exclusive && !state.void && !payload.is_empty() {
+                        self.data.keep(node.ino, state, [(0, payload)]);
+                    }
+                    let usable = want.is_met(state)
+                        && !self.refuses(&want, state)
+                        && self.session.trust().is_some();
+                    if usable { Hold::take_steady(node, state) } else { None }
+                })
+            });
         node.state.lock().acquiring = false;
         node.changed.notify_waiters();
         self.trim_data();

@@ -6,6 +6,7 @@
 //! Internal to Plait; the crate has no stable API.
 
 mod allowance;
+mod announce;
 mod attrs;
 mod below;
 mod callbacks;
@@ -55,6 +56,7 @@ use plait_proto::{FsError, FsId, FsResult, Ino, Lease};
 use tokio::runtime::Handle;
 use tokio::task::JoinSet;
 
+pub use crate::announce::SizeWatcher;
 pub use crate::attrs::Described;
 pub use crate::below::{BLOCK_BYTES, Below, Edition};
 pub use crate::cancel::{Cancellation, unless_cancelled};
@@ -173,6 +175,7 @@ pub struct Shared {
     regime: AtomicU64,
     moves: migration::Moves,
     above: OnceLock<Arc<dyn Above>>,
+    size_watcher: OnceLock<std::sync::Weak<dyn SizeWatcher>>,
     below: OnceLock<Arc<dyn Below>>,
     /// Set by `shutdown`, after which nothing may be buffered.
     closing: AtomicBool,
@@ -212,6 +215,7 @@ impl Client {
             regime: AtomicU64::new(0),
             moves: migration::Moves::default(),
             above: OnceLock::new(),
+            size_watcher: OnceLock::new(),
             below: OnceLock::new(),
             closing: AtomicBool::new(false),
             counters: Counters::default(),

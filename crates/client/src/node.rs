@@ -9,6 +9,7 @@ use plait_proto::{
 };
 use tokio::sync::Notify;
 
+use crate::announce::Watchers;
 use crate::data_cache::FileData;
 use crate::names::Names;
 use crate::pages::Pages;
@@ -95,6 +96,9 @@ pub(crate) struct State {
     pub writers: u32,
     /// How the MDS believes that we have it open.
     pub reported: Use,
+    /// The MDS no longer tells us of the sizes that others give the file.
+    pub stopped_watching: bool,
+    pub watchers: Watchers,
 
     /// The latest that the MDS has told us, kept without a lease too: the reply to our own change
     /// can overtake an older grant.
@@ -237,6 +241,7 @@ impl State {
         if self.lease.replace(lease).is_none() {
             self.since = entry.stamp;
         }
+        self.stopped_watching &= !lease.caches();
         if !self.void {
             self.session = session;
         }

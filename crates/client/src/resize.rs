@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use plait_proto::change::{Commit, Op};
 use plait_proto::oss::{Alter, Alteration, Pass, Seek};
+use plait_proto::size::SizeChange;
 use plait_proto::{FsError, FsResult, INLINE_BYTES, Lease, MAX_FILE_BYTES, Stripe};
 
 use crate::data_cache::zeros;
@@ -20,7 +21,8 @@ pub struct Allocation {
 }
 
 impl Client {
-    pub async fn truncate(&self, file: &File, size: u64, drop_setid: bool) -> FsResult<()> {
+    /// Returns what the caller must [announce](Self::announce).
+    pub async fn truncate(&self, file: &File, size: u64, drop_setid: bool) -> FsResult<SizeChange> {
         if size > MAX_FILE_BYTES {
             return Err(FsError::FileTooLarge);
         }
@@ -29,7 +31,7 @@ impl Client {
         if hold.lease == Lease::Direct {
             // Every rank of an MPI job does this, and none should cost the others their leases.
             if size >= self.shared_size(&hold).await?.0 {
-                return self.extend(&hold, size).await;
+                return self.extend(&hold, size).await.map(|()| SizeChange::Grown(size));
             }
             drop(hold);
             hold = self.hold(&file.node, Want::EXCLUSIVE.blocking_above()).await?;
@@ -38,7 +40,7 @@ impl Client {
         let _io = node.io.write().await;
         file.check()?;
         if size >= node.state.lock().size() {
-            return self.extend(&hold, size).await;
+            return self.extend(&hold, size).await.map(|()| SizeChange::Grown(size));
         }
         self.flush_all(node).await;
         file.check()?;
@@ -56,7 +58,7 @@ impl Client {
                 state.fail(error.clone());
             }
         }
-        result.map(drop).inspect_err(|_| self.surrender(node))
+        result.map(|_| SizeChange::Cut).inspect_err(|_| self.surrender(node))
     }
 
     /// Makes the file at least `size` long, and counts as a write.

@@ -148,5 +148,8 @@ impl Client {
                 self.surrender(&node);
             }
         }
+        if let Some(watcher) = self.size_watcher() {
+            watcher.evicted();
+        }
     }
 }

@@ -13,16 +13,24 @@ use parking_lot::Mutex;
 use plait_proto::{FsError, FsResult};
 use tokio::sync::Notify;
 
-/// A piece that begins past the end waits this long for the one before it. There is none if
-/// another node has cut the file.
-const PREDECESSOR_PATIENCE: Duration = Duration::from_millis(250);
+/// A piece that begins past the kernel's size follows one that another thread has read already.
+/// Only `RWF_NOAPPEND` makes a piece that waits this long for it in vain.
+const PREDECESSOR_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 struct State {
+    /// The pieces that have not ended, by the kernel's offsets.
     waiting: BTreeSet<(u64, RequestId)>,
-    busy: bool,
-    /// The last piece placed, at the kernel's offsets.
+    /// The piece that is being placed.
+    placing: Option<RequestId>,
+    /// The last piece that ended, at the kernel's offsets.
     last: Option<(Range<u64>, RequestId)>,
+}
+
+impl State {
+    fn follows(&self, offset: u64) -> bool {
+        self.last.as_ref().is_some_and(|(span, _)| span.end == offset)
+    }
 }
 
 /// The appends through one open file. The kernel makes one such call at a time.
@@ -32,67 +40,78 @@ pub(crate) struct Appends {
     changed: Notify,
 }
 
-/// While this exists, no other piece is placed.
-pub(crate) struct Turn<'a> {
+/// One request's place in the order. The pieces after it wait until it is dropped.
+pub(crate) struct Piece<'a> {
     appends: &'a Appends,
-    /// The piece begins where the last one ended.
-    pub follows: bool,
+    span: Range<u64>,
+    id: RequestId,
 }
 
-impl Drop for Turn<'_> {
+impl Drop for Piece<'_> {
     fn drop(&mut self) {
-        self.appends.state.lock().busy = false;
+        let mut state = self.appends.state.lock();
+        state.waiting.remove(&(self.span.start, self.id));
+        state.placing.take_if(|id| *id == self.id);
+        state.last = Some((self.span.clone(), self.id));
         self.appends.changed.notify_waiters();
     }
 }
 
 impl Appends {
-    async fn until<T>(&self, mut ready: impl FnMut(&mut State) -> Option<T>) -> T {
+    /// Whether the last piece ended at `offset`, by the kernel's count.
+    pub(crate) fn follows(&self, offset: u64) -> bool {
+        self.state.lock().follows(offset)
+    }
+
+    pub(crate) fn enter(&self, span: Range<u64>, id: RequestId) -> Piece<'_> {
+        self.state.lock().waiting.insert((span.start, id));
+        self.changed.notify_waiters();
+        Piece { appends: self, span, id }
+    }
+
+    async fn until(&self, ready: impl Fn(&State) -> bool) {
         loop {
             let changed = self.changed.notified();
-            if let Some(value) = ready(&mut self.state.lock()) {
-                return value;
+            if ready(&self.state.lock()) {
+                return;
             }
             changed.await;
         }
     }
+}
 
-    /// Fails if a later piece of the same call has been placed, which is better than silence.
-    pub(crate) async fn turn(&self, offset: u64, id: RequestId) -> FsResult<Turn<'_>> {
-        self.state.lock().waiting.insert((offset, id));
-        let first = |state: &mut State| {
-            (!state.busy && state.waiting.first() == Some(&(offset, id))).then(|| {
-                state.waiting.pop_first();
-                state.busy = true;
-                state.last.clone()
-            })
-        };
-        let last = self.until(first).await;
-        let turn = Turn {
-            appends: self,
-            follows: last.as_ref().is_some_and(|(span, _)| span.end == offset),
-        };
-        let overtaken = last.is_some_and(|(span, later)| span.start > offset && later > id);
-        if overtaken { Err(FsError::Superseded) } else { Ok(turn) }
+impl Piece<'_> {
+    fn is_first(&self, state: &State) -> bool {
+        state.placing.is_none() && state.waiting.first() == Some(&(self.span.start, self.id))
     }
 
-    pub(crate) fn placed(&self, _: &Turn, span: Range<u64>, id: RequestId) {
-        self.state.lock().last = Some((span, id));
+    /// Waits until no piece that has come is before this one.
+    pub(crate) async fn turn(&self) {
+        self.appends.until(|state| self.is_first(state)).await;
     }
 
-    /// Waits for the piece that ends at `offset`, if there is one.
-    pub(crate) async fn predecessor(&self, offset: u64) {
-        let placed = |state: &mut State| {
-            state.last.as_ref().filter(|(span, _)| span.end == offset).map(drop)
-        };
+    /// Waits until the piece just before this one has ended.
+    pub(crate) async fn predecessor(&self) {
         loop {
-            let before = self.state.lock().last.clone();
-            let found =
-                tokio::time::timeout(PREDECESSOR_PATIENCE, self.until(placed)).await.is_ok();
-            let state = self.state.lock();
-            if found || (!state.busy && state.last == before) {
+            self.turn().await;
+            let has_news = |state: &State| state.follows(self.span.start) || !self.is_first(state);
+            let news = tokio::time::timeout(PREDECESSOR_TIMEOUT, self.appends.until(has_news));
+            if news.await.is_err() || self.appends.follows(self.span.start) {
                 return;
             }
+        }
+    }
+
+    /// Takes the turn, if it is still this piece's. It fails if a later piece of the same call has
+    /// been placed, which is better than silence.
+    pub(crate) fn begin(&self) -> FsResult<bool> {
+        let mut state = self.appends.state.lock();
+        match &state.last {
+            Some((span, later)) if span.start > self.span.start && *later > self.id => {
+                Err(FsError::Superseded)
+            }
+            _ if self.is_first(&state) => Ok(state.placing.replace(self.id).is_none()),
+            _ => Ok(false),
         }
     }
 }

@@ -42,12 +42,6 @@ impl Caller {
         self.status(keys).iter().any(set)
     }
 
-    /// False also if the daemon may not look.
-    pub(crate) fn is_in_ftruncate(&self) -> bool {
-        let call = std::fs::read_to_string(format!("/proc/{}/syscall", self.pid));
-        call.is_ok_and(|call| call.starts_with(&format!("{} ", libc::SYS_ftruncate)))
-    }
-
     pub(crate) fn has(&self, capability: Capability) -> bool {
         // Anyone can have every capability in a user namespace of their own.
         let namespace = |pid: &str| std::fs::read_link(format!("/proc/{pid}/ns/user")).ok();

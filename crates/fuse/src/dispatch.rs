@@ -1,5 +1,6 @@
 //! Each kernel request: its arguments to a call, and the result to a reply.
 
+mod attrs;
 mod common;
 
 use std::ffi::OsStr;
@@ -7,7 +8,6 @@ use std::io::IoSlice;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
 use fuser::{
@@ -22,14 +22,16 @@ use plait_proto::change::{New, Rename, RenameMode, SetAttr};
 use plait_proto::lock::{self, Family, Lock};
 use plait_proto::{Attr, Body, Cookie, FsError, MAX_NAME_BYTES, MAX_PAYLOAD_BYTES, control};
 
-use self::common::{GENERATION, created, done, made, sized};
+use self::common::{GENERATION, created, done, sized};
 use crate::Fs;
 use crate::caller::Caller;
 use crate::convert::{BLOCK_BYTES, file_type, lock_kind, node_kind, permissions, set_time};
 use crate::handles::Target;
-use crate::io::{Read, WriteRequest};
-use crate::kernel::{AttrReply, ORDERS_LOOKUP};
+use crate::io::{Opening, Read, WriteRequest};
+use crate::kernel::ORDERS_LOOKUP;
 use crate::serve::{Begin, Locks, Reply};
+use crate::size::probe::{DIRECTORY, DIRECTORY_LIFETIME, Probes};
+use crate::size::{Route, Writing};
 
 /// Asked for where the kernel has them; none is needed for correctness but the first five, which
 /// every supported kernel has. Never the writeback cache: it ignores our sizes. Never
@@ -78,6 +80,7 @@ impl Filesystem for Dispatcher {
     }
 
     fn lookup(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let Some(reply) = self.0.probe_lookup(req, (parent, name), reply) else { return };
         let locks = Locks::Inode(self.0.numbering.ino(parent));
         let place = self.0.numbering.place(parent, name);
         self.0.serve_locked(
@@ -86,14 +89,8 @@ impl Filesystem for Dispatcher {
             reply,
             async |fs| Ok(fs.mind_caps(fs.lookup(place?).await?)),
             |fs, reply, found| {
-                fs.kernel.residents.give(found.attr.ino);
-                let lifetime = fs.kernel.attr_lifetime(&found, AttrReply::Lookup);
-                reply.entry_with_ttls(
-                    &lifetime,
-                    &Duration::ZERO,
-                    &fs.numbering.attr(&found.attr),
-                    GENERATION,
-                );
+                let (lifetime, attr) = fs.show(&found, Route::Lookup);
+                reply.entry_with_ttls(&lifetime, &Duration::ZERO, &attr, GENERATION);
             },
         );
     }
@@ -102,20 +99,24 @@ impl Filesystem for Dispatcher {
         let ino = self.0.numbering.ino(ino);
         if self.0.kernel.residents.forget(ino, lookups) {
             self.0.moves.forgotten(ino);
+            self.0.sizes.forgotten(ino);
         }
     }
 
-    fn getattr(&self, req: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+    fn getattr(&self, req: &Request, ino: INodeNo, fh: Option<FileHandle>, reply: ReplyAttr) {
+        if ino == DIRECTORY {
+            return reply.attr(&DIRECTORY_LIFETIME, &Probes::directory_attr());
+        }
         let locks = Locks::Attributes(self.0.numbering.ino(ino));
         let ino = self.0.numbering.ino(ino);
         self.0.serve_locked(
             locks,
             req,
             reply,
-            async move |fs| Ok(fs.mind_caps(fs.client.getattr(ino).await?)),
+            async move |fs| Ok(fs.mind_caps(fs.attr_for(ino, fh).await?)),
             |fs, reply, found| {
-                let lifetime = fs.kernel.attr_lifetime(&found, AttrReply::Getattr);
-                reply.attr(&lifetime, &fs.numbering.attr(&found.attr));
+                let (lifetime, attr) = fs.show(&found, Route::Getattr);
+                reply.attr(&lifetime, &attr);
             },
         );
     }
@@ -162,31 +163,18 @@ impl Filesystem for Dispatcher {
         let work = async move |fs: Arc<Fs>| {
             if let Some(size) = size {
                 let open = fh.and_then(|fh| fs.handles.get(fh).ok());
-                // After a failed asynchronous write the kernel cuts the file to the size that it
-                // last heard of, which would take other nodes' data with it. It ignores a refusal.
-                let suspect =
-                    open.as_ref().is_some_and(|open| open.may_be_cut.swap(false, Relaxed));
-                if suspect
-                    && !caller.is_in_ftruncate()
-                    && size < fs.client.getattr(ino).await?.attr.size
-                {
-                    return Err(FsError::Interrupted);
+                if open.is_none() || fs.sizes.admit_truncate(caller, ino, size).await? {
+                    let file = open.as_ref().and_then(|open| open.file().ok());
+                    fs.truncate(ino, file, size, kill_suid_gid).await?;
                 }
-                fs.truncate(
-                    ino,
-                    open.as_ref().and_then(|open| open.file().ok()),
-                    size,
-                    kill_suid_gid,
-                )
-                .await?;
                 if set == nothing {
-                    return Ok(fs.client.getattr(ino).await?.attr);
+                    return fs.sizes.overriding(fs.client.getattr(ino).await?.attr).await;
                 }
             }
-            fs.set_attr(caller, set).await
+            fs.sizes.overriding(fs.set_attr(caller, set).await?).await
         };
         self.0.serve_locked(locks, req, reply, work, |fs, reply, attr| {
-            reply.attr(&Duration::ZERO, &fs.numbering.attr(&attr))
+            reply.attr(&Duration::ZERO, &fs.show_once(attr, Route::Setattr))
         });
     }
 
@@ -298,13 +286,11 @@ impl Filesystem for Dispatcher {
         let locks = Locks::Names(self.0.numbering.ino(parent));
         let (ino, place) = (self.0.numbering.ino(ino), self.0.numbering.place(parent, name));
         self.0.kernel.directory_locked(self.0.numbering.ino(parent));
-        self.0.serve_locked(
-            locks,
-            req,
-            reply,
-            async move |fs| fs.client.link(ino, place?).await,
-            made,
-        );
+        let work =
+            async move |fs: Arc<Fs>| fs.sizes.overriding(fs.client.link(ino, place?).await?).await;
+        self.0.serve_locked(locks, req, reply, work, |fs, reply, attr| {
+            reply.entry(&Duration::ZERO, &fs.show_once(attr, Route::Link), GENERATION);
+        });
     }
 
     fn unlink(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
@@ -349,7 +335,9 @@ impl Filesystem for Dispatcher {
         kill_suid_gid: bool,
         reply: ReplyOpen,
     ) {
+        let Some(reply) = self.0.probe_open(req, reply) else { return };
         let (ino, how) = (self.0.numbering.ino(ino), self.opening(req, flags.0, kill_suid_gid));
+        let how = Opening { creates: false, ..how };
         self.0.serve(
             req,
             reply,
@@ -377,7 +365,7 @@ impl Filesystem for Dispatcher {
         let work = async move |fs: Arc<Fs>| {
             fs.read(&*fs.handles.get(fh)?, (offset, size), flags.0, owner.is_none()).await
         };
-        self.0.serve_locked(locks, req, reply, work, |fs, reply, Read { parts, hold, stale }| {
+        self.0.serve_locked(locks, req, reply, work, |_, reply, Read { parts, hold }| {
             match &parts[..] {
                 [part] => reply.data(part),
                 many if many.len() > MAX_REPLY_PARTS => reply.data(&many.concat()),
@@ -385,7 +373,6 @@ impl Filesystem for Dispatcher {
                     .data_vectored(&few.iter().map(|part| IoSlice::new(part)).collect::<Vec<_>>()),
             }
             drop(hold);
-            fs.drop_stale(stale);
         });
     }
 
@@ -405,7 +392,7 @@ impl Filesystem for Dispatcher {
         let (id, ino) = (req.request_id(), self.0.numbering.ino(ino));
         let payload = self.0.payload(req, (ino, fh), (offset, data), (kind, flags.0));
         // The pieces of an asynchronous append must reach it in order.
-        let in_pieces = flags.0 & libc::O_APPEND != 0 && flags.0 & libc::O_DIRECT != 0;
+        let in_pieces = flags.0 & libc::O_APPEND != 0;
         let begin = if kind.contains(WriteFlags::FUSE_WRITE_CACHE) {
             Begin::WithoutUser
         } else if in_pieces {
@@ -416,16 +403,19 @@ impl Filesystem for Dispatcher {
         let work = async move |fs: Arc<Fs>| {
             let open = fs.handles.get(fh)?;
             let request = |data| WriteRequest { id, offset, data, kind, flags: flags.0 };
-            let written =
-                fs.with_payload(payload, |data| fs.write(caller, &open, request(data))).await;
-            if written.is_err() && flags.0 & libc::O_DIRECT != 0 {
-                open.may_be_cut.store(true, Relaxed);
-            }
-            written
+            fs.with_payload(payload, |data| fs.write(caller, &open, request(data))).await
         };
-        self.0.serve_when(begin, Locks::Inode(ino), req, reply, work, |_, reply, length| {
-            reply.written(length)
-        });
+        self.0.serve_when(
+            begin,
+            Locks::Inode(ino),
+            req,
+            reply,
+            work,
+            |_, reply, (length, writing)| {
+                writing.into_iter().for_each(Writing::succeed);
+                reply.written(length);
+            },
+        );
     }
 
     fn flush(
@@ -479,7 +469,7 @@ impl Filesystem for Dispatcher {
 
     fn opendir(&self, _: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {
         let dir = Target::Dir(Dir::new(self.0.numbering.ino(ino)));
-        reply.opened(self.0.handles.insert(dir, false), FopenFlags::empty());
+        reply.opened(self.0.handles.insert(dir, false, None), FopenFlags::empty());
     }
 
     fn readdir(
@@ -682,6 +672,20 @@ impl Filesystem for Dispatcher {
         self.0.serve(req, reply, work, |_, reply, answer| reply.ioctl(0, &answer));
     }
 
+    /// The kernel then takes every file for ready, as on a local disk.
+    fn poll(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        _: FileHandle,
+        _: fuser::PollNotifier,
+        _: fuser::PollEvents,
+        _: fuser::PollFlags,
+        reply: fuser::ReplyPoll,
+    ) {
+        reply.error(Errno::ENOSYS);
+    }
+
     fn fallocate(
         &self,
         req: &Request,
@@ -699,7 +703,10 @@ impl Filesystem for Dispatcher {
             req,
             reply,
             async move |fs| fs.allocate(caller, &*fs.handles.get(fh)?, range, mode).await,
-            done,
+            |_, reply, writing| {
+                writing.succeed();
+                reply.ok();
+            },
         );
     }
 
@@ -712,6 +719,7 @@ impl Filesystem for Dispatcher {
         whence: i32,
         reply: ReplyLseek,
     ) {
+        let Some(reply) = self.0.sizes.probes.seeking(req.pid(), reply) else { return };
         let work = async move |fs: Arc<Fs>| {
             let (open, offset) =
                 (fs.handles.get(fh)?, u64::try_from(offset).map_err(|_| FsError::NoSuchOffset)?);
@@ -742,6 +750,9 @@ impl Filesystem for Dispatcher {
             let (from, to) = (fs.handles.get(from)?, fs.handles.get(to)?);
             fs.copy(caller, (&from, from_offset), (&to, to_offset), length).await
         };
-        self.0.serve_locked(locks, req, reply, work, |_, reply, copied| reply.written(copied));
+        self.0.serve_locked(locks, req, reply, work, |_, reply, (copied, writing)| {
+            writing.succeed();
+            reply.written(copied);
+        });
     }
 }

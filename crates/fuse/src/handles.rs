@@ -1,8 +1,8 @@
 //! The files and directories that the kernel has open.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use fuser::FileHandle;
 use parking_lot::Mutex;
@@ -13,6 +13,7 @@ use rustc_hash::FxHashMap;
 
 use crate::appends::Appends;
 use crate::control::Task;
+use crate::size::Watching;
 
 pub(crate) enum Target {
     File(File),
@@ -24,8 +25,7 @@ pub(crate) struct Open {
     /// Its reads and writes go through the kernel's page cache.
     pub cached: bool,
     pub appends: Appends,
-    /// A direct write has failed, so the next truncate may be the kernel's own.
-    pub may_be_cut: AtomicBool,
+    _watching: Option<Watching>,
     /// The answer to the last control request, which may take several ioctls to fetch.
     pub answer: Mutex<Vec<u8>>,
     pub task: Mutex<Option<Box<Task>>>,
@@ -48,7 +48,12 @@ pub(crate) struct Handles {
 }
 
 impl Handles {
-    pub(crate) fn insert(&self, target: Target, cached: bool) -> FileHandle {
+    pub(crate) fn insert(
+        &self,
+        target: Target,
+        cached: bool,
+        watching: Option<Watching>,
+    ) -> FileHandle {
         let number = self.next.fetch_add(1, Relaxed);
         self.open.lock(number).insert(
             number,
@@ -56,7 +61,7 @@ impl Handles {
                 target,
                 cached,
                 appends: Appends::default(),
-                may_be_cut: AtomicBool::new(false),
+                _watching: watching,
                 answer: Mutex::default(),
                 task: Mutex::default(),
             }),

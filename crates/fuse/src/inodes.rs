@@ -25,7 +25,7 @@ fn check_xattr_name(name: &[u8]) -> FsResult<()> {
 
 impl Fs {
     pub(crate) async fn lookup(self: &Arc<Self>, place: Place) -> FsResult<Described> {
-        let found = self.client.lookup(place.clone()).await?;
+        let found = self.sizes.catch_up(self.client.lookup(place.clone()).await?).await;
         if found.attr.dir().is_some() {
             self.showing_directory(found.attr.ino, &place).await;
         }

@@ -1,19 +1,18 @@
 //! The requests on file data, and what each means for the kernel's pages.
 
 use std::ops::Range;
-use std::pin::pin;
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use fuser::{FallocateFlags, FileHandle, FopenFlags, RequestId, WriteFlags};
-use futures_util::FutureExt;
 use plait_client::{Above, Allocation, Client, File, Hold, Position, Writer};
 use plait_proto::{FsError, FsResult, Ino, MAX_FILE_BYTES, MAX_PAYLOAD_BYTES, Use};
 
 use crate::Fs;
 use crate::caller::Caller;
 use crate::handles::{Open, Target};
+use crate::size::{Need, Watching, Writing};
+use crate::syscall::Syscall;
 
 /// The kernel's own flag on an open for `execve`.
 const OPEN_FOR_EXEC: i32 = 0x20;
@@ -30,6 +29,8 @@ const WHOLE_FILE: Range<u64> = 0..MAX_FILE_BYTES;
 pub(crate) struct Opening {
     pub flags: i32,
     pub drop_setid: bool,
+    /// The request is a create, so its reply gives the kernel the file's attributes.
+    pub creates: bool,
 }
 
 impl Opening {
@@ -67,12 +68,14 @@ pub(crate) struct Opened {
     client: Client,
     file: Option<File>,
     cached: bool,
+    watching: Option<Watching>,
 }
 
 impl Opened {
     pub(crate) fn hand_over(mut self, fs: &Fs) -> (FileHandle, FopenFlags) {
+        let (cached, watching) = (self.cached, self.watching.take());
         let handle =
-            self.file.take().map(|file| fs.handles.insert(Target::File(file), self.cached));
+            self.file.take().map(|file| fs.handles.insert(Target::File(file), cached, watching));
         let direct = FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES;
         let flags = if self.cached { FopenFlags::empty() } else { direct };
         (handle.unwrap_or(FileHandle(u64::MAX)), flags | FopenFlags::FOPEN_KEEP_CACHE)
@@ -88,14 +91,10 @@ impl Drop for Opened {
     }
 }
 
-/// Pages that a request may have had locked, and that must go once it has been answered.
-type Stale = Option<(Ino, Range<u64>)>;
-
 pub(crate) struct Read {
     pub parts: Vec<Bytes>,
     /// A READ that fills pages must be answered before this is dropped.
     pub hold: Hold,
-    pub stale: Stale,
 }
 
 pub(crate) struct WriteRequest {
@@ -113,16 +112,24 @@ impl Fs {
     }
 
     pub(crate) async fn open(&self, ino: Ino, how: Opening) -> FsResult<Opened> {
-        let file = self.client.open(ino, how.writes()).await?;
         // An append lands where the kernel does not expect it, so it must leave no page there.
         let cached =
             how.has(OPEN_FOR_EXEC) || (self.page_cache && how.reads() && !how.has(libc::O_APPEND));
+        let is_exact = cached || how.has(libc::O_APPEND);
+        let watching = self.sizes.watch(ino, if is_exact { Need::Exact } else { Need::AtLeast });
+        let file = self.client.open(ino, how.writes()).await?;
         if cached && !how.has(libc::O_NOATIME) {
             // Its reads may never reach us.
             self.client.touch(&file);
             self.kernel.attr_changed(ino);
         }
-        let opened = Opened { client: self.client.clone(), file: Some(file), cached };
+        let client = self.client.clone();
+        let mut opened = Opened { client, file: Some(file), cached, watching: None };
+        match how.creates {
+            true => self.sizes.created(&watching).await?,
+            false => self.sizes.opened(&watching).await?,
+        }
+        opened.watching = Some(watching);
         if how.has(libc::O_TRUNC) {
             // Only a create that found the name taken gets here, and the kernel drops no page for it.
             self.kernel.bypassing(ino, WHOLE_FILE).await;
@@ -139,11 +146,15 @@ impl Fs {
         size: u64,
         drop_setid: bool,
     ) -> FsResult<()> {
+        let truncate = async |file| {
+            let change = self.client.truncate(file, size, drop_setid).await?;
+            self.client.announce(ino, change).await
+        };
         if let Some(file) = file.filter(|file| file.is_writable()) {
-            return self.client.truncate(file, size, drop_setid).await;
+            return truncate(file).await;
         }
         let file = self.client.open(ino, true).await?;
-        let result = self.client.truncate(&file, size, drop_setid).await;
+        let result = truncate(&file).await;
         let flushed = self.client.flush(&file, None).await;
         self.client.close(&file).await;
         result.and(flushed)
@@ -177,63 +188,64 @@ impl Fs {
         let file = open.file()?;
         let range = offset..offset + u64::from(length);
         let _parked = fills_pages.then(|| self.kernel.park(file.ino(), range.clone()));
-        let mut holding = pin!(self.client.hold_to_read(file, fills_pages));
-        let (hold, waited) = match holding.as_mut().now_or_never() {
-            Some(hold) => (hold?, false),
-            None => (holding.await?, true),
-        };
-        let mut stale = None;
+        let hold = self.client.hold_to_read(file, fills_pages).await?;
         if fills_pages {
-            self.kernel.filling(file.ino(), range.clone(), &hold);
-            // The kernel learns of a shrink from a short read, but not from one that a recall has
-            // overtaken. Those pages would show zeros under the old size until they are read again.
-            stale = (waited && hold.size() < range.end)
-                .then(|| (file.ino(), offset.max(hold.size())..range.end));
+            self.sizes.filling(file.ino(), &hold).await;
+            self.kernel.filling(file.ino(), range, &hold);
         }
         if flags & libc::O_NOATIME == 0 {
             self.client.touch(file);
         }
         let uncached = flags & libc::O_DIRECT != 0 && !fills_pages;
-        Ok(Read {
-            parts: self.client.read(file, &hold, offset, length, uncached).await?,
-            hold,
-            stale,
-        })
+        Ok(Read { parts: self.client.read(file, &hold, offset, length, uncached).await?, hold })
     }
 
+    /// Returns the length, and what must be told of its success just before the reply.
     pub(crate) async fn write(
         &self,
         caller: Caller,
         open: &Open,
         request: WriteRequest,
-    ) -> FsResult<u32> {
+    ) -> FsResult<(u32, Option<Writing>)> {
         let WriteRequest { id, offset, data, kind, flags } = request;
         let (file, length) = (open.file()?, data.len() as u32);
         let (ino, span) = (file.ino(), |start: u64| start..start + u64::from(length));
         if kind.contains(WriteFlags::FUSE_WRITE_CACHE) {
             self.client.write_back(file, offset, data).await?;
             self.kernel.attr_changed(ino);
-            return Ok(length);
+            return Ok((length, None));
         }
-        let (append, uncached) = (flags & libc::O_APPEND != 0, flags & libc::O_DIRECT != 0);
+        let uncached = flags & libc::O_DIRECT != 0;
         let through_cache = open.cached && !uncached;
-        let writer = match (through_cache, append) {
-            (true, _) => Writer::ThroughCache,
-            (_, true) => Writer::Append,
-            _ => Writer::Plain,
-        };
         let drop_setid =
             self.drops_setid(caller, kind.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID));
-        let mut patient = true;
-        let (turn, mut hold) = loop {
-            let turn = if append { Some(open.appends.turn(offset, id).await?) } else { None };
-            let hold = self.client.hold_to_write(file, writer, drop_setid).await?;
-            let early = turn.as_ref().is_some_and(|turn| !turn.follows && offset > hold.size());
-            if !(early && std::mem::take(&mut patient)) {
-                break (turn, hold);
-            }
-            drop((turn, hold));
-            Box::pin(open.appends.predecessor(offset)).await;
+        let hold_for = |writer| {
+            let writer = if through_cache { Writer::ThroughCache } else { writer };
+            self.client.hold_to_write(file, writer, drop_setid)
+        };
+        let mut writing = self.sizes.writing(ino);
+        // The lease for a plain write comes first, since under some it cannot matter.
+        let plain = match flags & libc::O_APPEND {
+            0 => Some(hold_for(Writer::Plain).await?),
+            _ => None,
+        };
+        let append = self.is_append(caller, open, (offset, flags), &writing).await;
+        let piece = append.then(|| open.appends.enter(span(offset), id));
+        let plain = plain.filter(|_| !append);
+        let mut hold = match (&piece, plain) {
+            (None, Some(hold)) => hold,
+            (None, None) => hold_for(Writer::Plain).await?,
+            (Some(piece), _) => loop {
+                if writing.is_past_the_end(offset) {
+                    Box::pin(piece.predecessor()).await;
+                }
+                piece.turn().await;
+                // An earlier piece may come while this one waits for the lease.
+                let hold = hold_for(Writer::Append).await?;
+                if piece.begin()? {
+                    break hold;
+                }
+            },
         };
         // The kernel puts an append in its pages where it believes the end to be.
         let bypasses =
@@ -241,30 +253,48 @@ impl Fs {
         if !bypasses {
             hold.mark_cached_above();
         }
-        // The kernel's idea of the end is stale if another node has appended.
+        // Another node may have appended since the kernel chose the offset.
         let position = if append { Position::End } else { Position::At(offset) };
         let at = self.client.write(file, &hold, position, data, uncached).await?;
-        drop(hold);
-        if let Some(turn) = turn {
-            open.appends.placed(&turn, span(offset), id);
-        }
+        drop((hold, piece));
         if !through_cache {
             self.kernel.bypassing(ino, span(at)).await;
-            if flags & libc::O_DSYNC != 0 {
-                Box::pin(self.client.fsync(file)).await?;
-            }
         } else if bypasses {
             let dropped = self.kernel.bypassing(ino, offset.min(at)..span(offset.max(at)).end);
             drop(tokio::time::timeout(LOCKED_PAGE_PATIENCE, dropped).await);
         }
-        Ok(length)
+        writing.reached(span(at).end, span(offset).end).await?;
+        if !through_cache && flags & libc::O_DSYNC != 0 {
+            Box::pin(self.client.fsync(file)).await?;
+        }
+        Ok((length, Some(writing)))
     }
 
-    pub(crate) fn drop_stale(&self, stale: Stale) {
-        if let Some((ino, range)) = stale {
-            let kernel = Arc::clone(&self.kernel);
-            self.client.start(async move { kernel.bypassing(ino, range).await });
+    /// A request has its file's `O_APPEND`, but not the flags of `pwritev2` that overrule it. They
+    /// are fetched when they could make a difference.
+    async fn is_append(
+        &self,
+        caller: Caller,
+        open: &Open,
+        (offset, flags): (u64, i32),
+        writing: &Writing,
+    ) -> bool {
+        let (by_default, follows) = (flags & libc::O_APPEND != 0, open.appends.follows(offset));
+        let is_in_doubt = match by_default {
+            _ if writing.is_far(offset) => return true,
+            true => !writing.is_the_end(offset),
+            false if follows => true,
+            false => writing.may_be_the_end(offset) && writing.may_be_overtaken(offset),
+        };
+        if !is_in_doubt {
+            return by_default;
         }
+        let call = Box::pin(Syscall::of(caller)).await;
+        let appends = call.and_then(|call| call.appends()).unwrap_or(by_default);
+        if appends {
+            writing.appended();
+        }
+        appends
     }
 
     pub(crate) async fn allocate(
@@ -273,7 +303,7 @@ impl Fs {
         open: &Open,
         range: Range<u64>,
         mode: i32,
-    ) -> FsResult<()> {
+    ) -> FsResult<Writing> {
         let flags = FallocateFlags::from_bits(mode).ok_or(FsError::Unsupported)?;
         let punch = flags.contains(FallocateFlags::FALLOC_FL_PUNCH_HOLE);
         let how = Allocation {
@@ -282,11 +312,15 @@ impl Fs {
             extend: !flags.contains(FallocateFlags::FALLOC_FL_KEEP_SIZE),
         };
         let file = open.file()?;
+        let mut writing = self.sizes.writing(file.ino());
         self.client.allocate(file, range.clone(), how, caller.uid != 0).await?;
         if how.zero {
-            self.kernel.bypassing(file.ino(), range).await;
+            self.kernel.bypassing(file.ino(), range.clone()).await;
         }
-        Ok(())
+        if how.extend {
+            writing.reached(range.end, range.end).await?;
+        }
+        Ok(writing)
     }
 
     /// Copies without the two trips through the kernel that each piece would otherwise take.
@@ -296,8 +330,9 @@ impl Fs {
         (from, from_offset): (&Open, u64),
         (to, to_offset): (&Open, u64),
         length: u64,
-    ) -> FsResult<u32> {
+    ) -> FsResult<(u32, Writing)> {
         let (target, length) = (to.file()?, length.min(MAX_COPY_BYTES));
+        let mut writing = self.sizes.writing(target.ino());
         let mut copied = 0;
         while copied < length {
             let step = async {
@@ -322,6 +357,9 @@ impl Fs {
                 Err(_) => break,
             }
         }
-        Ok(copied as u32)
+        if copied > 0 {
+            writing.reached(to_offset + copied, to_offset + copied).await?;
+        }
+        Ok((copied as u32, writing))
     }
 }

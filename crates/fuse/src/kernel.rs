@@ -28,6 +28,7 @@ use crate::convert::Numbering;
 use crate::notices::Notices;
 use crate::residents::Residents;
 use crate::shown::{MARGIN, Shown};
+use crate::size::Route;
 
 /// From these versions on, the kernel discards such a reply if an invalidation has overtaken it.
 const ORDERS_GETATTR: Version = Version(7, 32);
@@ -47,7 +48,6 @@ struct Cached {
     /// When it was last given some in a reply that may be what makes its inode. An invalidation
     /// that comes before that finds nothing, and so does not stop them.
     newborn: Option<Instant>,
-    last_size: Option<u64>,
     names: Option<Box<Shown>>,
     pages: RangeSet<u64>,
     /// Counts additions to `pages`.
@@ -55,12 +55,6 @@ struct Cached {
     /// A write has come through the page cache under this lease.
     written_through: bool,
     parked: Vec<Range<u64>>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum AttrReply {
-    Getattr,
-    Lookup,
 }
 
 pub(crate) struct Kernel {
@@ -96,7 +90,8 @@ impl Drop for Parked<'_> {
         let Some(cached) = shard.get_mut(&self.ino) else { return };
         let parked = &mut cached.parked;
         parked.iter().position(|other| *other == self.range).map(|at| parked.swap_remove(at));
-        if parked.is_empty() && cached.pages.is_empty() && cached.last_size.is_none() {
+        let is_leased = cached.attrs || cached.written_through;
+        if parked.is_empty() && cached.pages.is_empty() && !is_leased {
             shard.remove(&self.ino);
         }
     }
@@ -126,33 +121,22 @@ impl Kernel {
 
     /// How long the kernel may keep these attributes. The reply must be sent before `described`
     /// is dropped.
-    ///
-    /// The kernel discards a reply that an invalidation has overtaken, yet carries on with the
-    /// size that it had. So a new size is not cached at its first showing, unless that is a lookup
-    /// of a file that nobody here has open: no call can be about to use the size.
-    pub(crate) fn attr_lifetime(&self, described: &Described, reply: AttrReply) -> Duration {
-        let (ino, size) = (described.attr.ino, described.attr.size);
-        let mut shard = self.shard(ino);
-        let Some((lifetime, _)) = described.keep else {
-            shard.entry(ino).and_modify(|cached| cached.last_size = Some(u64::MAX));
+    pub(crate) fn attr_lifetime(&self, described: &Described, route: Route) -> Duration {
+        let is_ordered = match route {
+            Route::Getattr => self.abi.get() >= Some(&ORDERS_GETATTR),
+            Route::Lookup => self.abi.get() >= Some(&ORDERS_LOOKUP),
+            Route::Create | Route::Setattr | Route::Link => false,
+        };
+        let Some((lifetime, _)) = described.keep.as_ref().filter(|_| is_ordered) else {
             return Duration::ZERO;
         };
-        let cached = shard.entry(ino).or_default();
-        let steady = cached.last_size.replace(size) == Some(size);
-        let safe = match reply {
-            AttrReply::Getattr => steady && self.abi.get() >= Some(&ORDERS_GETATTR),
-            AttrReply::Lookup => {
-                (steady || !described.in_use) && self.abi.get() >= Some(&ORDERS_LOOKUP)
-            }
-        };
-        if !safe {
-            return Duration::ZERO;
-        }
+        let mut shard = self.shard(described.attr.ino);
+        let cached = shard.entry(described.attr.ino).or_default();
         cached.attrs = true;
-        if reply == AttrReply::Lookup {
+        if route == Route::Lookup {
             cached.newborn = Some(Instant::now());
         }
-        lifetime
+        *lifetime
     }
 
     pub(crate) fn park(&self, ino: Ino, range: Range<u64>) -> Parked<'_> {
@@ -205,6 +189,22 @@ impl Kernel {
 
     fn notify(&self, ino: Ino, offset: i64, length: i64) -> bool {
         self.tell(ino, |notices| notices.inode(self.numbering.node(ino), offset, length))
+    }
+
+    /// Makes the kernel drop the attributes of the replies that are on their way.
+    pub(crate) fn overtake_replies(&self, ino: Ino) -> bool {
+        self.notify(ino, -1, 0)
+    }
+
+    /// See [`Notices::raise_size`]. Says whether the kernel has the inode.
+    pub(crate) fn raise_size(&self, ino: Ino, size: u64) -> bool {
+        // A size that is high enough already does not outrank a reply with a lower one.
+        self.overtake_replies(ino)
+            && self.tell(ino, |notices| notices.raise_size(self.numbering.node(ino), size))
+    }
+
+    pub(crate) fn has_pages(&self, ino: Ino) -> bool {
+        self.shard(ino).get(&ino).is_some_and(|cached| !cached.pages.is_empty())
     }
 
     /// Blocks while the directory is locked.
@@ -339,6 +339,6 @@ impl Above for Kernel {
     }
 
     fn has_data(&self, ino: Ino) -> bool {
-        self.shard(ino).get(&ino).is_some_and(|cached| !cached.pages.is_empty())
+        self.has_pages(ino)
     }
 }

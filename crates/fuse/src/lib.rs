@@ -20,6 +20,8 @@ mod notices;
 mod residents;
 mod serve;
 mod shown;
+mod size;
+mod syscall;
 
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
@@ -71,6 +73,7 @@ struct Fs {
     cache: Option<Arc<Cache>>,
     numbering: Numbering,
     kernel: Arc<Kernel>,
+    sizes: Arc<size::Sizes>,
     moves: moves::Moves,
     handles: handles::Handles,
     interrupts: serve::Interrupts,
@@ -112,7 +115,10 @@ impl Mount {
         let kernel = Arc::new(Kernel::new(numbering, runtime));
         client.set_above(kernel.clone());
         let tuning = client.tuning().clone();
+        let failed = |error| MountError::Mount(mount_point.to_owned(), error);
+        let place = mount_point.canonicalize().map_err(failed)?;
         let fs = Fs {
+            sizes: size::Sizes::new(client.clone(), kernel.clone(), &place),
             client,
             cache,
             numbering,
@@ -125,7 +131,6 @@ impl Mount {
             page_cache: options.page_cache,
             kernel_flags_setid: OnceLock::new(),
         };
-        let failed = |error| MountError::Mount(mount_point.to_owned(), error);
         let session =
             mounting::mount(dispatch::Dispatcher(Arc::new(fs)), mount_point, options, &tuning)
                 .map_err(failed)?;

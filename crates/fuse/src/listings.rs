@@ -10,8 +10,8 @@ use plait_proto::{Cookie, FsResult, Ino, Kind, Name};
 
 use crate::Fs;
 use crate::convert::file_type;
-use crate::kernel::AttrReply;
 use crate::shown::{self, Batch};
+use crate::size::Route;
 
 /// What an entry takes in the reply besides its name, which is padded to 8 bytes.
 const ENTRY_BYTES: usize = 152;
@@ -47,6 +47,7 @@ impl Fs {
             // The kernel would move a directory that it remembers elsewhere; see `moves`.
             let parent = leased.as_ref().filter(|_| entry.kind != Kind::Directory);
             let found = parent.and_then(|parent| self.client.cached_child(parent, &entry));
+            let found = found.filter(|found| !self.sizes.outruns_pages(&found.attr));
             // The kernel waits for us after each bare name, so what followed one would get its
             // lifetime at a moment that we cannot know. It ignores all but the names of the dots.
             let dot = entry.cookie <= Cookie::DOT_DOT;
@@ -54,14 +55,14 @@ impl Fs {
             if *vouching.get_or_insert(vouched) != vouched {
                 break;
             }
-            if !dot {
+            if !dot && found.is_none() {
                 self.kernel.residents.give(entry.ino);
             }
             let (attr, attr_lifetime, name_lifetime) = match &found {
                 Some(found) => {
                     witness.get_or_insert(entry.name);
-                    let attr_lifetime = self.kernel.attr_lifetime(found, AttrReply::Lookup);
-                    (self.numbering.attr(&found.attr), attr_lifetime, lifetime)
+                    let (attr_lifetime, attr) = self.show(found, Route::Lookup);
+                    (attr, attr_lifetime, lifetime)
                 }
                 None => (self.name_only(&entry), Duration::ZERO, Duration::ZERO),
             };

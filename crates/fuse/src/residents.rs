@@ -28,6 +28,11 @@ impl Residents {
         gone
     }
 
+    /// Whether the only reply that names the inode is the one that is about to be sent.
+    pub(crate) fn is_new(&self, ino: Ino) -> bool {
+        self.0.lock(ino.0).get(&ino) == Some(&1)
+    }
+
     pub(crate) fn has(&self, ino: Ino) -> bool {
         self.0.lock(ino.0).contains_key(&ino)
     }

@@ -69,7 +69,7 @@ impl State<'_> {
 
 impl Context<'_> {
     fn acquire(&mut self, call: &Acquire) -> Step<(Acquired, Vec<u8>)> {
-        let Acquire { ino, open, write, must_cache } = *call;
+        let Acquire { ino, open, write, must_cache, watch } = *call;
         let session = self.session;
         self.file(ino)?;
         let held = self.own_lease(ino);
@@ -83,7 +83,9 @@ impl Context<'_> {
         if lease.writes() {
             self.await_mover(ino)?;
         }
-        self.admit([(ino, Need::Grant(lease))])?;
+        // Writers that announce no sizes learn of a new watcher from their next grants.
+        let unheard = self.leases(ino).would_miss_sizes(session, ino, watch);
+        self.admit([(ino, if unheard { Need::Stillness } else { Need::Grant(lease) })])?;
         let mut inode = self.measured_file(ino)?;
         // A holder that asks again has made its lease Read already, and the news is on its way.
         let was_readable = inode.phase != Phase::Writing || held == Some(Lease::Exclusive);
@@ -103,9 +105,13 @@ impl Context<'_> {
             Holding { ino, stamp, lease: grant, open, lost_writes: false },
             waited,
         );
+        if watch {
+            self.leases(ino).start_watching(session, ino);
+        }
+        let audience = self.leases(ino).audience(session, ino);
         let exact = lease == Lease::Read;
         let entry = Entry { attr: inode.attr, stamp, grant, exact };
-        Ok((Acquired { entry, epoch: self.sessions.pass.epoch }, data))
+        Ok((Acquired { entry, epoch: self.sessions.pass.epoch, audience }, data))
     }
 
     fn writable_file(&mut self, ino: Ino) -> Step<Inode> {

@@ -5,6 +5,7 @@
 
 mod budget;
 mod claim;
+mod watchers;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -55,6 +56,8 @@ struct Holder {
     lease: Option<Lease>,
     open: Use,
     recalled: bool,
+    /// It is told of the sizes that other sessions give the file.
+    watching: bool,
 }
 
 #[derive(Default)]
@@ -68,6 +71,8 @@ struct Slot {
     openers: u32,
     writers: u32,
     safe_until: Option<Instant>,
+    /// A holder of a Direct lease may believe that nobody watches the file's size.
+    silent_writers: bool,
 }
 
 impl Slot {
@@ -290,6 +295,7 @@ impl Leases {
         }
         slot.tally(&new, 1);
         slot.kind = new.lease.or(slot.kind).filter(|_| slot.leased > 0);
+        slot.silent_writers &= slot.leased > 0;
         match (found, keep) {
             (Ok(at), true) => slot.holders[at] = new,
             (Err(at), true) => {
@@ -306,7 +312,9 @@ impl Leases {
     /// Grants a lease for which the request was just admitted.
     pub(crate) fn grant(&mut self, session: SessionId, holding: Holding, waited: Option<Instant>) {
         let Holding { ino, stamp, lease, open, .. } = holding;
-        self.set(ino, Holder { session, stamp, lease, open, recalled: false });
+        let own = self.slots.get(&ino).and_then(|slot| slot.holder(session));
+        let watching = lease != Some(Lease::Direct) || own.is_none_or(|own| own.watching);
+        self.set(ino, Holder { session, stamp, lease, open, recalled: false, watching });
         if let Some(slot) = self.slots.get_mut(&ino) {
             slot.safe_until = waited.filter(|_| lease != Some(Lease::Direct)).map(|t| t + QUANTUM);
         }
@@ -337,7 +345,7 @@ impl Leases {
         }
         let open = own.map_or(Use::Closed, |holder| holder.open);
         let lease = Some(Lease::Read);
-        self.record(ino, Holder { session, stamp, lease, open, recalled: false });
+        self.record(ino, Holder { session, stamp, lease, open, recalled: false, watching: true });
         true
     }
 
@@ -371,7 +379,14 @@ impl Leases {
     /// Restores what a session held before the MDS restarted.
     pub(crate) fn reclaim(&mut self, session: SessionId, holding: &Holding) {
         let Holding { ino, stamp, lease, open, .. } = *holding;
-        let nothing = Holder { session, stamp, lease: None, open: Use::Closed, recalled: false };
+        let nothing = Holder {
+            session,
+            stamp,
+            lease: None,
+            open: Use::Closed,
+            recalled: false,
+            watching: true,
+        };
         self.set(ino, nothing);
         let fits = |lease: &Lease| {
             self.kind(ino).is_none_or(|kind| kind == *lease && kind != Lease::Exclusive)
@@ -381,13 +396,20 @@ impl Leases {
             self.actions.push(Action::Recall(session, ino, stamp));
         }
         self.set(ino, Holder { lease: kept, open, ..nothing });
+        // What the writers were told before the restart is not known.
+        if let Some(slot) = self.slots.get_mut(&ino) {
+            slot.silent_writers |= kept == Some(Lease::Direct);
+        }
         self.changed(ino);
     }
 
     /// Takes away all that a session has of the inode.
     pub(crate) fn revoke(&mut self, session: SessionId, ino: Ino) {
         let (stamp, open) = (Stamp::default(), Use::Closed);
-        self.release(ino, Holder { session, stamp, lease: None, open, recalled: false });
+        self.release(
+            ino,
+            Holder { session, stamp, lease: None, open, recalled: false, watching: false },
+        );
     }
 }
 

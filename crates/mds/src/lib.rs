@@ -4,6 +4,7 @@
 
 mod activity;
 mod admin;
+mod announce;
 mod attrs;
 pub mod backup;
 mod changes;
@@ -236,6 +237,7 @@ fn load(
         durable: Default::default(),
         target_losses: Default::default(),
         purges: Default::default(),
+        announcements: announce::Announcements::default(),
         polls: objects::Polls::default(),
         turns: admin::Turns::default(),
         boards: boards.into(),

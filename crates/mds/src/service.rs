@@ -16,6 +16,7 @@ use plait_proto::mds::{
     Sync, TestLock,
 };
 use plait_proto::quota::{Allow, GetQuotas, SetProject, SetQuota};
+use plait_proto::size::Announce;
 use plait_proto::storage::{BeginMove, EndMove, KeepMove, ListFiles, SetDuty, SetPool};
 use plait_proto::walk::{Purge, Walk};
 use plait_proto::{Call, FsError, FsResult, SessionId};
@@ -146,9 +147,10 @@ impl Mds {
         }
     }
 
-    /// Quotas, walks, moves and jobs.
+    /// Announced sizes, quotas, walks, moves and jobs.
     async fn operate(&self, connection: &Connection, request: Request) {
         match request.op() {
+            Announce::OP => answer(request, |call| self.announce(connection, call)).await,
             Allow::OP => answer(request, |call| self.allow(connection, call)).await,
             GetQuotas::OP => {
                 let quotas = async |call| Ok(self.tables.ledger.lock().book.quotas(call));

@@ -64,6 +64,7 @@ pub(crate) struct Mds {
     /// Those under way.
     pub purges: AtomicU64,
     pub servers: ObjectServers,
+    pub announcements: crate::announce::Announcements,
     pub polls: Polls,
     pub turns: Turns,
     pub boards: Mutex<Boards>,

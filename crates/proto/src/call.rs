@@ -56,6 +56,7 @@ pub trait CallVisitor {
 /// For the tests that must leave out no call.
 pub fn each_call(visitor: &mut impl CallVisitor) {
     crate::mds::visit(visitor);
+    crate::size::visit(visitor);
     crate::quota::visit(visitor);
     crate::walk::visit(visitor);
     crate::storage::visit(visitor);

@@ -20,6 +20,7 @@ pub mod mds;
 pub mod oss;
 pub mod quota;
 pub mod search;
+pub mod size;
 pub mod storage;
 pub mod walk;
 

@@ -10,6 +10,7 @@ use crate::change::{Changed, Op, Place};
 use crate::jobs::{Cap, Work};
 use crate::lock::{Family, Lock, Owner, WaitId};
 use crate::quota::Regime;
+use crate::size::Audience;
 use crate::{
     Cookie, Entry, Epoch, Holding, Ino, Kind, Name, SessionId, Stamp, StripeId, Tag, TargetId,
     Timestamp, Use,
@@ -212,6 +213,8 @@ pub struct Acquire {
     pub write: bool,
     /// Direct will not do.
     pub must_cache: bool,
+    /// The client had stopped watching the file's [size](crate::size), and starts again.
+    pub watch: bool,
 }
 
 /// With a lease that caches, the payload is as for [`ReadInline`], unless the grant is bare.
@@ -219,6 +222,7 @@ pub struct Acquire {
 pub struct Acquired {
     pub entry: Entry,
     pub epoch: Epoch,
+    pub audience: Audience,
 }
 
 /// Gives leases back, in answer to recalls or not, and reports closes and reads.

@@ -1,10 +1,8 @@
 """The less common ways to read and write, across two mounts."""
 
-import ctypes
 import errno
 import mmap
 import os
-import struct
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +18,6 @@ from cases import (
     case,
     expect,
     fallocate,
-    libc,
     main,
     refused,
     ro,
@@ -30,9 +27,6 @@ from cases import (
 )
 
 KEEP_SIZE, PUNCH = 1, 3
-IOCB_CMD_PWRITE = 1
-# io_setup, io_submit and io_getevents, for which glibc has no functions.
-AIO_CALLS = {"x86_64": (206, 209, 208), "aarch64": (0, 2, 4), "ppc64le": (227, 230, 229)}
 
 
 @case
@@ -133,25 +127,6 @@ def direct_io(a: Path, b: Path) -> None:
             back = mmap.mmap(-1, size + 4 * KIB)
             expect(os.preadv(fd, [back], 4 * KIB), size, "bytes read")
             expect(back[:size], b"plain" + data[5:], "a direct read after a plain write")
-
-
-@case
-def large_asynchronous_append_keeps_its_order(a: Path, b: Path) -> None:
-    """The kernel cuts the call into requests, and sends them all at once."""
-    setup, submit, wait = AIO_CALLS[os.uname().machine]
-    context, buffer = ctypes.c_ulong(), mmap.mmap(-1, 8 * MIB)
-    libc("syscall", setup, 1, ctypes.byref(context))
-    buffer.write(os.urandom(8 * MIB))
-    address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
-    for _ in range(8):
-        fd = rw(a / "f", os.O_TRUNC | os.O_APPEND | os.O_DIRECT)
-        request = struct.pack("16xHxxIQQ24x", IOCB_CMD_PWRITE, fd, address, len(buffer))
-        event, one = ctypes.create_string_buffer(32), ctypes.c_long(1)
-        libc("syscall", submit, context, one, (ctypes.c_char_p * 1)(request))
-        libc("syscall", wait, context, one, one, event, None)
-        expect(struct.unpack("16xq8x", event.raw), (len(buffer),), "bytes written")
-        os.close(fd)
-        expect((b / "f").read_bytes(), buffer[:], "content")
 
 
 @case

@@ -176,8 +176,6 @@ def remote_truncation_reaches_a_mapping(a: Path, b: Path) -> None:
             os._exit(view[size - 1])
         expect(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), -signal.SIGBUS, "past the end")
         os.truncate(a / name, size)
-        # The kernel checks a fault against the size that it was last told.
-        expect((b / name).stat().st_size, size, "size")
         expect(view[:], b"x" * 10 + bytes(size - 10), "after growing again")
 
 

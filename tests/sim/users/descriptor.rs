@@ -179,7 +179,7 @@ impl Opened<'_> {
 
     pub(super) async fn truncate(&self, size: u64) -> Option<()> {
         let truncate = self.mount.client.truncate(&self.file, size * CELL_BYTES, false);
-        self.record(Data::Truncate(size), async |_| truncate.await.map(|()| None)).await
+        self.record(Data::Truncate(size), async |_| truncate.await.map(|_| None)).await
     }
 
     pub(super) async fn punch(&self, cells: Range<u64>) -> Option<()> {

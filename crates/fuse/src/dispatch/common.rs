@@ -19,6 +19,7 @@ use crate::caller::Caller;
 use crate::convert::{lock_mode, permissions};
 use crate::io::{Opened, Opening};
 use crate::serve::Locks;
+use crate::size::Route;
 
 /// Inode numbers are never reused.
 pub(super) const GENERATION: Generation = Generation(0);
@@ -28,15 +29,13 @@ pub(super) fn done(_: &Fs, reply: ReplyEmpty, (): ()) {
 }
 
 /// A reply that makes an inode can land after an invalidation, so its attributes expire at once.
-pub(super) fn made(fs: &Fs, reply: ReplyEntry, attr: Attr) {
-    fs.kernel.residents.give(attr.ino);
-    reply.entry(&Duration::ZERO, &fs.numbering.attr(&attr), GENERATION);
+fn made(fs: &Fs, reply: ReplyEntry, attr: Attr) {
+    reply.entry(&Duration::ZERO, &fs.show_once(attr, Route::Create), GENERATION);
 }
 
 pub(super) fn created(fs: &Fs, reply: ReplyCreate, (attr, opened): (Attr, Opened)) {
     let (handle, flags) = opened.hand_over(fs);
-    fs.kernel.residents.give(attr.ino);
-    reply.created(&Duration::ZERO, &fs.numbering.attr(&attr), GENERATION, handle, flags);
+    reply.created(&Duration::ZERO, &fs.show_once(attr, Route::Create), GENERATION, handle, flags);
 }
 
 pub(super) fn sized(room: u32) -> impl FnOnce(&Fs, ReplyXattr, Vec<u8>) {
@@ -88,7 +87,11 @@ impl Dispatcher {
     }
 
     pub(super) fn opening(&self, req: &Request, flags: i32, kill_suid_gid: bool) -> Opening {
-        Opening { flags, drop_setid: self.0.drops_setid(Caller::of(req), kill_suid_gid) }
+        Opening {
+            flags,
+            drop_setid: self.0.drops_setid(Caller::of(req), kill_suid_gid),
+            creates: true,
+        }
     }
 
     pub(super) fn remove(

@@ -1,0 +1,72 @@
+//! System calls that change the kernel's size of a file, and may then wait for a locked page.
+//!
+//! That page can belong to a request which waits for us, so nobody may wait for such a call to
+//! return. That its thread is in an uninterruptible sleep shows that the size has changed.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::time::Duration;
+
+use tokio::task::JoinHandle;
+
+const LOOK_AGAIN: Duration = Duration::from_millis(1);
+
+/// Lets the work say which thread makes the call.
+#[derive(Clone, Default)]
+pub(super) struct Watched(Arc<AtomicU32>);
+
+impl Watched {
+    pub(super) fn this_thread(&self) -> u32 {
+        let thread = rustix::thread::gettid().as_raw_nonzero().get().unsigned_abs();
+        self.0.store(thread, SeqCst);
+        thread
+    }
+
+    /// `None` if the thread cannot be seen.
+    fn is_blocked(&self) -> Option<bool> {
+        let thread = self.0.load(SeqCst);
+        let stat = std::fs::read_to_string(format!("/proc/self/task/{thread}/stat"));
+        match stat {
+            Ok(stat) => Some(stat.rsplit_once(") ")?.1.starts_with('D')),
+            // The thread has not begun, or has just ended.
+            Err(_) => std::fs::exists("/proc/self/task").ok().filter(|is| *is).map(|_| false),
+        }
+    }
+}
+
+pub(super) enum Outcome<T> {
+    Returned(T),
+    Blocked,
+    Unknown,
+}
+
+pub(super) struct Blocking<T> {
+    work: JoinHandle<T>,
+    watched: Watched,
+}
+
+impl<T: Send + 'static> Blocking<T> {
+    pub(super) fn start(work: impl FnOnce(Watched) -> T + Send + 'static) -> Self {
+        let watched = Watched::default();
+        let theirs = watched.clone();
+        Self { work: tokio::task::spawn_blocking(move || work(theirs)), watched }
+    }
+
+    pub(super) async fn end(self) -> Option<T> {
+        self.work.await.ok()
+    }
+
+    /// Waits until the call returns, or is blocked once `has_begun`.
+    pub(super) async fn until_blocked(mut self, has_begun: impl Fn() -> bool) -> Outcome<T> {
+        loop {
+            if let Ok(ended) = tokio::time::timeout(LOOK_AGAIN, &mut self.work).await {
+                return ended.map_or(Outcome::Unknown, Outcome::Returned);
+            }
+            match has_begun().then(|| self.watched.is_blocked()) {
+                Some(Some(true)) => return Outcome::Blocked,
+                Some(None) => return Outcome::Unknown,
+                Some(Some(false)) | None => {}
+            }
+        }
+    }
+}

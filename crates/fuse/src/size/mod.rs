@@ -1,0 +1,352 @@
+//! Keeps the kernel's copy of each open file's size right.
+//!
+//! The kernel uses that copy without asking: for appends, asynchronous reads, `splice`,
+//! `copy_file_range` and page faults. Where it does ask, it drops a reply that anything has
+//! overtaken, and goes on with the size that it had. So replies cannot keep the copy right.
+//!
+//! A node therefore *watches* the files that it has open, as [`plait_proto::size`] describes. When
+//! another node writes past the end:
+//!
+//! 1. The writer announces the size, and its call waits.
+//! 2. We *raise* the kernel's size by a notice, which also outranks every reply on its way.
+//! 3. The writer's call returns.
+//!
+//! No notice can *lower* a size. After a cut we make the kernel look the file up, by a [`probe`],
+//! until it is seen to have the new size.
+//!
+//! The ranks of an MPI job extend one file all the time, and must not wait for each other. A node
+//! that makes no use of the announcements stops watching, and gives its kernel the size [`FAR`].
+//! Every read then reaches the daemon, which knows the real end; `stat` shows a reply that the
+//! kernel is made to drop. Whatever needs the real size makes the node watch again.
+
+mod blocking;
+mod bounds;
+pub(crate) mod probe;
+mod replies;
+mod table;
+mod writes;
+
+use std::path::Path;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use plait_client::{Client, Described, Hold, SizeWatcher};
+use plait_host::Sharded;
+use plait_proto::size::{Interest, SizeChange};
+use plait_proto::{FsResult, Ino, MAX_FILE_BYTES};
+use rustc_hash::FxHashMap;
+use tokio::sync::OwnedMutexGuard;
+use tokio::time::timeout;
+
+use self::blocking::{Blocking, Outcome};
+use self::bounds::Bounds;
+use self::probe::{Look, Probes};
+pub(crate) use self::replies::Route;
+pub(crate) use self::table::Need;
+use self::table::{File, Watch};
+pub(crate) use self::writes::Writing;
+use crate::kernel::Kernel;
+use crate::shown::MARGIN;
+
+/// A size that no target can hold, with room past it for one call's append. Its low 32 bits make
+/// `FIONREAD` negative, which programs take for "unknown".
+const FAR: u64 = MAX_FILE_BYTES - (1 << 32);
+/// The kernel ignores a probe's reply while one of its own calls is changing the size. That call
+/// may wait for whoever waits for the probe, and sets the size itself when it ends.
+const LOWERING_TIMEOUT: Duration = Duration::from_secs(1);
+/// If the inode's lock is held for this long, it is no longer for a call that we have answered,
+/// but for one that may wait for the announcer.
+const OVERRIDING_REPLY_TIMEOUT: Duration = Duration::from_millis(50);
+const LOOK_AGAIN: Duration = Duration::from_millis(1);
+
+pub(crate) struct Sizes {
+    client: Client,
+    kernel: Arc<Kernel>,
+    /// Bounded by the kernel's inode cache.
+    files: Sharded<FxHashMap<Ino, File>>,
+    pub(crate) probes: Probes,
+}
+
+/// Keeps a file watched: for as long as it is open, or while a call needs its exact size.
+pub(crate) struct Watching {
+    sizes: Arc<Sizes>,
+    ino: Ino,
+    need: Need,
+}
+
+impl Drop for Watching {
+    fn drop(&mut self) {
+        let mut shard = self.sizes.files.lock(self.ino.0);
+        let Some(file) = shard.get_mut(&self.ino) else { return };
+        if file.watch.take_if(|watch| watch.close(self.need)).is_some() && file.bounds.is_none() {
+            shard.remove(&self.ino);
+        }
+    }
+}
+
+impl Sizes {
+    pub(crate) fn new(client: Client, kernel: Arc<Kernel>, mount_point: &Path) -> Arc<Self> {
+        let probes = Probes::new(mount_point);
+        let sizes = Arc::new(Self { client, kernel, files: Sharded::default(), probes });
+        sizes.client.set_size_watcher(Arc::<Self>::downgrade(&sizes));
+        sizes
+    }
+
+    fn with<T>(&self, ino: Ino, work: impl FnOnce(&mut File) -> Option<T>) -> Option<T> {
+        work(self.files.lock(ino.0).get_mut(&ino)?)
+    }
+
+    fn with_bounds<T>(&self, ino: Ino, work: impl FnOnce(&mut Bounds) -> T) -> Option<T> {
+        self.with(ino, |file| file.bounds.as_mut().map(work))
+    }
+
+    fn with_watch<T>(&self, ino: Ino, work: impl FnOnce(&mut Watch) -> T) -> Option<T> {
+        self.with(ino, |file| file.watch.as_deref_mut().map(work))
+    }
+
+    async fn turn(&self, ino: Ino) -> Option<OwnedMutexGuard<()>> {
+        Some(self.with_watch(ino, |watch| watch.turn())?.lock_owned().await)
+    }
+
+    /// Comes before the client opens the file, so that no announcement is missed.
+    pub(crate) fn watch(self: &Arc<Self>, ino: Ino, need: Need) -> Watching {
+        let mut shard = self.files.lock(ino.0);
+        let file = shard.entry(ino).or_default();
+        if file.watch.is_none() {
+            file.bounds.iter_mut().for_each(Bounds::unlocking);
+        }
+        file.watch.get_or_insert_default().open(need);
+        Watching { sizes: self.clone(), ino, need }
+    }
+
+    /// As [`watch`](Self::watch), for a call that needs the exact size of a file which is open.
+    fn pin(self: &Arc<Self>, ino: Ino) -> Option<Watching> {
+        self.with_watch(ino, |watch| watch.open(Need::Exact))?;
+        Some(Watching { sizes: self.clone(), ino, need: Need::Exact })
+    }
+
+    fn is_far(&self, ino: Ino) -> bool {
+        self.with_watch(ino, |watch| !watch.shows_real_size()) == Some(true)
+    }
+
+    /// Gives the kernel the size that an open needs, before its reply.
+    pub(crate) async fn opened(self: &Arc<Self>, open: &Watching) -> FsResult<()> {
+        if open.need == Need::AtLeast && self.is_far(open.ino) {
+            return Ok(());
+        }
+        self.make_exact(open.ino).await.map(drop)
+    }
+
+    /// As [`opened`](Self::opened), for a create, whose reply sets the size itself.
+    pub(crate) async fn created(self: &Arc<Self>, open: &Watching) -> FsResult<()> {
+        let _pin = self.pin(open.ino);
+        self.resume(open.ino).await
+    }
+
+    /// Makes sure that announcements come, and that replies show the real size. The file is pinned.
+    async fn resume(&self, ino: Ino) -> FsResult<()> {
+        self.client.watch_size(ino).await?;
+        if self.is_far(ino) {
+            let _turn = self.turn(ino).await;
+            self.with_watch(ino, Watch::resume);
+        }
+        Ok(())
+    }
+
+    /// Gives the kernel the real size of an open file, and returns the attributes that have it.
+    pub(crate) async fn make_exact(self: &Arc<Self>, ino: Ino) -> FsResult<Described> {
+        let Some(_pin) = self.pin(ino) else { return self.client.getattr(ino).await };
+        self.resume(ino).await?;
+        self.refresh(ino).await
+    }
+
+    /// As [`make_exact`](Self::make_exact), for a file that is being watched. It needs no lease.
+    async fn refresh(self: &Arc<Self>, ino: Ino) -> FsResult<Described> {
+        let state = |file: &mut File| Some((file.bounds.clone()?, file.watch.as_ref()?.cuts()));
+        let before = self.with(ino, state);
+        let found = self.current(ino).await?;
+        let Some((bounds, cuts)) = before else { return Ok(found) };
+        let size = found.attr.size;
+        if bounds.floor() >= size && bounds.ceiling() <= size {
+            return Ok(found);
+        }
+        // Its hold could be what the call that has a page locked is waiting for.
+        let found = Described { keep: None, ..found };
+        Box::pin(async {
+            let _turn = self.turn(ino).await;
+            if bounds.ceiling() > size {
+                self.lower(ino).await;
+            }
+            let is_low = self.with_bounds(ino, |bounds| bounds.floor() < size) == Some(true);
+            if is_low && self.with_watch(ino, |watch| watch.cuts()) == Some(cuts) {
+                self.raise(ino, size).await;
+            }
+        })
+        .await;
+        Ok(found)
+    }
+
+    /// Comes before a reply that fills pages. If the kernel's size were too great, it would show
+    /// the end of the last page as data.
+    pub(crate) async fn filling(self: &Arc<Self>, ino: Ino, hold: &Hold) {
+        let ceiling = self.with(ino, |file| {
+            file.watch.as_mut()?.stay();
+            Some(file.bounds.as_ref()?.ceiling())
+        });
+        if ceiling > Some(hold.size()) {
+            let _pin = self.pin(ino);
+            let _turn = self.turn(ino).await;
+            // A lease that caches has made us a watcher.
+            self.with_watch(ino, Watch::resume);
+            if self.with_bounds(ino, |bounds| bounds.ceiling()) > Some(hold.size()) {
+                Box::pin(self.lower(ino)).await;
+            }
+        }
+    }
+
+    /// Makes the kernel's size at least `size`. The caller has the turn.
+    async fn raise(self: &Arc<Self>, ino: Ino, size: u64) {
+        let began = tokio::time::Instant::now();
+        while size > 0 && self.with_bounds(ino, |bounds| bounds.raising(size)).is_some() {
+            let kernel = self.kernel.clone();
+            let notice = Blocking::start(move |watched| {
+                watched.this_thread();
+                kernel.raise_size(ino, size)
+            });
+            let is_missing =
+                matches!(notice.until_blocked(|| true).await, Outcome::Returned(false));
+            if !is_missing {
+                self.with_bounds(ino, |bounds| bounds.raised(size));
+            }
+            // The reply that makes the kernel's inode may be on its way.
+            if !is_missing || began.elapsed() > MARGIN {
+                return;
+            }
+            tokio::time::sleep(LOOK_AGAIN).await;
+        }
+    }
+
+    /// Makes the kernel's size no greater than the real one. The caller has the turn.
+    async fn lower(&self, ino: Ino) {
+        self.with_bounds(ino, Bounds::lowering);
+        let lower = async {
+            loop {
+                let look = self.probes.look(ino).await;
+                let size = self.client.getattr(ino).await.ok()?.attr.size;
+                match look {
+                    Look::Saw(seen) if seen > size => {}
+                    // If the file cannot be reached, replies are all that we have.
+                    Look::Saw(_) | Look::Taken | Look::Unreachable => return Some(size),
+                }
+            }
+        };
+        if let Ok(Some(size)) = timeout(LOWERING_TIMEOUT, lower).await {
+            self.with_bounds(ino, |bounds| bounds.lowered(size));
+        }
+    }
+
+    /// Runs `work` in the background with the inode's lock, unless such a task is under way.
+    fn start_locked<F: Future<Output = ()> + Send>(
+        self: &Arc<Self>,
+        ino: Ino,
+        work: impl FnOnce(Arc<Self>, probe::InodeLock) -> F + Send + 'static,
+    ) {
+        if self.with_watch(ino, |watch| std::mem::replace(&mut watch.has_task, true)) != Some(false)
+        {
+            return;
+        }
+        let (sizes, open) = (self.clone(), self.watch(ino, Need::AtLeast));
+        self.client.start(async move {
+            match sizes.probes.lock(ino).await {
+                Some(lock) => work(sizes.clone(), lock).await,
+                None => _ = sizes.with_watch(ino, Watch::stay),
+            }
+            sizes.with_watch(ino, |watch| watch.has_task = false);
+            drop(open);
+        });
+    }
+
+    /// Makes the size exact between two of the kernel's calls, each of which would undo it.
+    fn correct_later(self: &Arc<Self>, ino: Ino) {
+        self.start_locked(ino, async move |sizes, _lock| {
+            drop(sizes.make_exact(ino).await);
+            sizes.with_bounds(ino, Bounds::unlocking);
+        });
+    }
+
+    /// Gives the kernel the size [`FAR`]. The inode's lock keeps out an `lseek` that has been told
+    /// the real size and has yet to use it.
+    fn stop_watching(self: &Arc<Self>, ino: Ino) {
+        self.start_locked(ino, async move |sizes, lock| {
+            let _turn = sizes.turn(ino).await;
+            let leave = |watch: &mut Watch| watch.is_idle().then(|| watch.leaving(lock.identity()));
+            if sizes.with_watch(ino, leave).flatten().is_some() {
+                sizes.raise(ino, FAR).await;
+                sizes.with_bounds(ino, Bounds::unlocking);
+                sizes.with_watch(ino, Watch::left);
+            }
+        });
+    }
+
+    async fn take_announcement(self: Arc<Self>, ino: Ino, change: SizeChange) {
+        let state = self.with(ino, |file| {
+            let watch = file.watch.as_mut()?;
+            match change {
+                SizeChange::Grown(size) => watch.grown(size),
+                SizeChange::Cut => watch.cut(),
+            }
+            Some(std::mem::take(&mut file.overriding_reply))
+        });
+        let Some(overriding_reply) = state else { return };
+        let is_overridable = overriding_reply
+            && timeout(OVERRIDING_REPLY_TIMEOUT, self.probes.lock(ino)).await.is_err();
+        match change {
+            SizeChange::Cut if self.is_far(ino) => {}
+            SizeChange::Cut => drop(self.refresh(ino).await),
+            SizeChange::Grown(size) => {
+                let _turn = self.turn(ino).await;
+                // From here on, a reply that fills pages waits for the turn.
+                self.with_bounds(ino, |bounds| bounds.raising(size));
+                // With a lease that caches we know better: the file may have been cut since.
+                let known = self.client.cached(ino).map(|found| found.attr.size);
+                self.raise(ino, known.map_or(size, |known| known.min(size))).await;
+            }
+        }
+        if is_overridable {
+            self.with_bounds(ino, |bounds| bounds.offered(0));
+            self.correct_later(ino);
+        } else if self.with_watch(ino, |watch| watch.is_idle()) == Some(true) {
+            self.stop_watching(ino);
+        }
+    }
+}
+
+impl SizeWatcher for Sizes {
+    fn resized(
+        self: Arc<Self>,
+        ino: Ino,
+        change: SizeChange,
+    ) -> Pin<Box<dyn Future<Output = ()> + Send>> {
+        Box::pin(self.take_announcement(ino, change))
+    }
+
+    fn interest(&self, ino: Ino) -> Interest {
+        match self.with_watch(ino, |watch| watch.needs_announcements()) {
+            Some(false) => Interest::Stopped,
+            Some(true) | None => Interest::Watching,
+        }
+    }
+
+    fn evicted(self: Arc<Self>) {
+        let is_watched = |file: &File| file.watch.as_ref().is_some_and(|w| w.shows_real_size());
+        let mut watched = Vec::new();
+        for shard in self.files.each() {
+            watched.extend(shard.iter().filter(|(_, file)| is_watched(file)).map(|(ino, _)| *ino));
+        }
+        for ino in watched {
+            let sizes = self.clone();
+            self.client.start(async move { drop(sizes.make_exact(ino).await) });
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! The size that each reply with attributes gives the kernel.
+
+use std::sync::Arc;
+
+use plait_client::Described;
+use plait_proto::{Attr, FsResult, Ino};
+
+use super::bounds::Bounds;
+use super::table::Watch;
+use super::{FAR, Sizes};
+
+/// How attributes reach the kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Route {
+    /// `stat` shows them, even if the kernel does not keep them.
+    Getattr,
+    /// They come with a name, from a lookup or a listing.
+    Lookup,
+    /// They come with a name that was just made, and nothing can overtake them.
+    Create,
+    /// They answer a change under the inode's lock, and nothing can overtake them.
+    Setattr,
+    /// As `Setattr`, with a new name.
+    Link,
+}
+
+/// What a reply tells the kernel of a file's size.
+pub(crate) struct Shown {
+    pub size: u64,
+    /// Whether the kernel may keep the attributes.
+    pub is_lasting: bool,
+}
+
+impl Sizes {
+    /// Comes before every reply with a file's attributes, once the kernel's lookups are counted.
+    pub(crate) fn show(&self, attr: &Attr, route: Route) -> Shown {
+        let (ino, mut size) = (attr.ino, attr.shown_size());
+        if attr.file().is_none() {
+            return Shown { size, is_lasting: true };
+        }
+        let is_new = route != Route::Getattr && self.kernel.residents.is_new(ino);
+        let mut shard = self.files.lock(ino.0);
+        let file = shard.entry(ino).or_default();
+        let mut is_lasting = true;
+        match (file.watch.as_deref_mut(), route) {
+            (Some(watch), Route::Getattr) if !watch.shows_real_size() => {
+                drop(shard);
+                self.kernel.overtake_replies(ino);
+                return Shown { size, is_lasting: false };
+            }
+            (Some(watch), _) if !watch.shows_real_size() => {
+                watch.offered(attr);
+                (size, is_lasting) = (FAR, false);
+            }
+            (Some(watch), Route::Create) => size = size.max(watch.announced()),
+            _ => {}
+        }
+        match (&mut file.bounds, route) {
+            (_, Route::Setattr | Route::Link) => {
+                (file.bounds, file.write_failed) = (Some(Bounds::exactly(size)), false);
+            }
+            (Some(bounds), _) => bounds.offered(size),
+            (None, _) if is_new => file.bounds = Some(Bounds::exactly(size)),
+            (None, _) => file.bounds = Some(Bounds::unknown()),
+        }
+        Shown { size, is_lasting }
+    }
+
+    pub(crate) fn forgotten(&self, ino: Ino) {
+        let mut shard = self.files.lock(ino.0);
+        // An open file is in the kernel again, or is about to be.
+        if shard.get(&ino).is_some_and(|file| file.watch.is_none()) {
+            shard.remove(&ino);
+        }
+    }
+
+    /// Whether the attributes count a write whose pages the kernel still has as they were before.
+    /// If it took their size, it would show the end of the old last page as data.
+    pub(crate) fn outruns_pages(&self, attr: &Attr) -> bool {
+        attr.file().is_some()
+            && self.kernel.has_pages(attr.ino)
+            && self.with_bounds(attr.ino, |bounds| attr.size > bounds.ceiling()) == Some(true)
+    }
+
+    /// Drops the pages that `found` [outruns](Self::outruns_pages).
+    pub(crate) async fn catch_up(&self, mut found: Described) -> Described {
+        if self.outruns_pages(&found.attr) {
+            let Attr { ino, size, .. } = found.attr;
+            let end = self.with_bounds(ino, |bounds| bounds.floor()).unwrap_or(0);
+            found.keep = None;
+            Box::pin(self.kernel.bypassing(ino, end.min(size)..size)).await;
+        }
+        found
+    }
+
+    pub(super) async fn current(&self, ino: Ino) -> FsResult<Described> {
+        Ok(self.catch_up(self.client.getattr(ino).await?).await)
+    }
+
+    /// The answer to a GETATTR that names no open file: for `stat`, or for a check of permissions.
+    pub(crate) async fn describe(self: &Arc<Self>, ino: Ino) -> FsResult<Described> {
+        let found = self.current(ino).await?;
+        // A lease that caches shows that the writers have gone.
+        let must_watch = |watch: &mut Watch| {
+            !watch.shows_real_size() && (found.keep.is_some() || !watch.has_identity(&found.attr))
+        };
+        if self.with_watch(ino, must_watch) != Some(true) {
+            return Ok(found);
+        }
+        drop(found);
+        Box::pin(self.make_exact(ino)).await
+    }
+
+    /// Brings up to date the attributes for a reply that nothing can overtake. Until that has
+    /// arrived, announcements wait.
+    pub(crate) async fn overriding(self: &Arc<Self>, attr: Attr) -> FsResult<Attr> {
+        let ino = attr.ino;
+        let pin = self.pin(ino);
+        if pin.is_some() && self.is_far(ino) {
+            self.resume(ino).await?;
+        }
+        let _turn = self.turn(ino).await;
+        self.with(ino, |file| {
+            file.overriding_reply = true;
+            file.watch.as_mut().map(|watch| watch.cut())
+        });
+        if pin.is_some() { Ok(self.client.getattr(ino).await?.attr) } else { Ok(attr) }
+    }
+}

@@ -1,0 +1,189 @@
+//! For each file that the kernel has: what size it may have, and how that is kept right. No I/O.
+
+use std::sync::Arc;
+
+use plait_proto::Attr;
+
+use super::FAR;
+use super::bounds::Bounds;
+use super::probe::Identity;
+
+/// A node stops watching a file after this many announcements in a row that nothing here has used.
+const UNUSED_ANNOUNCEMENTS: u8 = 16;
+/// After this many writes at the end that were no appends, with no other node extending the file,
+/// further writes are taken at their word.
+const CHECKED_WRITES: u8 = 16;
+
+/// What an open file needs of the kernel's size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Need {
+    /// Its reads go to the daemon, which knows where the file ends.
+    AtLeast,
+    /// It appends, or reads through the page cache.
+    Exact,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Mode {
+    /// The kernel has the real size, and each announcement changes it.
+    #[default]
+    Watching,
+    /// Replies no longer give the kernel the real size, but it does not have [`FAR`] yet.
+    Leaving,
+    Far,
+}
+
+/// A file that is open here.
+#[derive(Default)]
+pub(super) struct Watch {
+    mode: Mode,
+    opens: u32,
+    /// The opens that need the exact size, and the calls that are making it exact.
+    exact_users: u32,
+    unused_announcements: u8,
+    checked_writes: u8,
+    /// While the size is far: what the kernel judges callers by, if that is known.
+    identity: Option<Identity>,
+    was_far: bool,
+    /// The greatest size announced since the last cut.
+    announced: u64,
+    /// Counts the cuts. A size that was read before one must not be used after it.
+    cuts: u32,
+    /// A task that needs the inode's lock is under way.
+    pub(super) has_task: bool,
+    /// Taken to change the kernel's size in any way but by a reply.
+    turn: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl Watch {
+    pub(super) fn open(&mut self, need: Need) {
+        self.opens += 1;
+        self.exact_users += u32::from(need == Need::Exact);
+        if need == Need::Exact {
+            self.unused_announcements = 0;
+        }
+    }
+
+    /// Says whether that was the last.
+    pub(super) fn close(&mut self, need: Need) -> bool {
+        self.opens -= 1;
+        self.exact_users -= u32::from(need == Need::Exact);
+        self.opens == 0
+    }
+
+    pub(super) fn turn(&self) -> Arc<tokio::sync::Mutex<()>> {
+        self.turn.clone()
+    }
+
+    pub(super) fn shows_real_size(&self) -> bool {
+        self.mode == Mode::Watching
+    }
+
+    pub(super) fn needs_announcements(&self) -> bool {
+        self.mode != Mode::Far || self.exact_users > 0
+    }
+
+    pub(super) fn was_far(&self) -> bool {
+        self.was_far
+    }
+
+    pub(super) fn cuts(&self) -> u32 {
+        self.cuts
+    }
+
+    pub(super) fn cut(&mut self) {
+        (self.cuts, self.announced) = (self.cuts.wrapping_add(1), 0);
+    }
+
+    pub(super) fn grown(&mut self, size: u64) {
+        self.announced = self.announced.max(size);
+        self.unused_announcements = self.unused_announcements.saturating_add(1);
+        self.checked_writes = 0;
+    }
+
+    pub(super) fn announced(&self) -> u64 {
+        self.announced
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.mode == Mode::Watching
+            && self.exact_users == 0
+            && self.unused_announcements >= UNUSED_ANNOUNCEMENTS
+            && self.announced < FAR
+    }
+
+    /// Puts off the next try at leaving, after one that failed.
+    pub(super) fn stay(&mut self) {
+        self.unused_announcements = 0;
+    }
+
+    pub(super) fn leaving(&mut self, identity: Option<Identity>) {
+        (self.mode, self.identity, self.was_far) = (Mode::Leaving, identity, true);
+    }
+
+    pub(super) fn left(&mut self) {
+        self.mode = Mode::Far;
+    }
+
+    pub(super) fn resume(&mut self) {
+        self.mode = Mode::Watching;
+    }
+
+    /// Whether the kernel would judge callers rightly without these attributes.
+    pub(super) fn has_identity(&self, attr: &Attr) -> bool {
+        self.identity == Some(Identity::of(attr))
+    }
+
+    /// The kernel may take these attributes, while the size is far.
+    pub(super) fn offered(&mut self, attr: &Attr) {
+        self.identity.take_if(|known| *known != Identity::of(attr));
+    }
+
+    /// Says whether a write at the end is worth a look at its caller's flags.
+    pub(super) fn check_write(&mut self) -> bool {
+        self.checked_writes = self.checked_writes.saturating_add(1);
+        self.checked_writes <= CHECKED_WRITES
+    }
+
+    pub(super) fn appended(&mut self) {
+        (self.checked_writes, self.unused_announcements) = (0, 0);
+    }
+}
+
+#[derive(Default)]
+pub(super) struct File {
+    /// `None` until a reply has given the kernel the inode.
+    pub(super) bounds: Option<Bounds>,
+    /// A reply may be on its way that sets the size whatever has overtaken it.
+    pub(super) overriding_reply: bool,
+    /// A write has failed since the last truncate, so the kernel may have counted less than we have.
+    pub(super) write_failed: bool,
+    pub(super) watch: Option<Box<Watch>>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn after_many_announcements(watch: &mut Watch) -> bool {
+        (0..UNUSED_ANNOUNCEMENTS).for_each(|size| watch.grown(size.into()));
+        watch.is_idle()
+    }
+
+    #[test]
+    fn only_a_node_that_needs_no_exact_size_stops_watching() {
+        let mut watch = Watch::default();
+        watch.open(Need::AtLeast);
+        watch.open(Need::Exact);
+        assert!(!after_many_announcements(&mut watch));
+        assert!(!watch.close(Need::Exact) && watch.is_idle());
+        watch.leaving(None);
+        assert!(watch.needs_announcements() && !watch.shows_real_size());
+        watch.left();
+        assert!(!watch.needs_announcements());
+        watch.open(Need::Exact);
+        assert!(watch.needs_announcements(), "from before it asks to watch again");
+        watch.resume();
+        assert!(!watch.close(Need::Exact) && !watch.is_idle());
+    }
+}

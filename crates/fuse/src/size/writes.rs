@@ -1,0 +1,147 @@
+//! What the kernel's own writes and truncates do to its size, and which of them rest on it.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use plait_proto::size::SizeChange;
+use plait_proto::{FsError, FsResult, Ino};
+
+use super::bounds::Bounds;
+use super::table::{File, Watch};
+use super::{FAR, Sizes};
+use crate::caller::Caller;
+use crate::syscall::Syscall;
+
+/// A request that makes the kernel's size at least its own end, once it has succeeded.
+pub(crate) struct Writing {
+    sizes: Arc<Sizes>,
+    ino: Ino,
+    /// The sizes that the kernel may have had when the call began.
+    kernel_sizes: RangeInclusive<u64>,
+    was_far: bool,
+    /// Where the kernel takes the request to end, and where it really did.
+    ends: Option<(u64, u64)>,
+    succeeded: bool,
+}
+
+impl Writing {
+    /// Whether the kernel cannot have had so great a size. An append at this offset then follows
+    /// an earlier piece of its call.
+    pub(crate) fn is_past_the_end(&self, offset: u64) -> bool {
+        offset > *self.kernel_sizes.end()
+    }
+
+    pub(crate) fn may_be_the_end(&self, offset: u64) -> bool {
+        self.kernel_sizes.contains(&offset)
+    }
+
+    pub(crate) fn is_the_end(&self, offset: u64) -> bool {
+        self.kernel_sizes == (offset..=offset)
+    }
+
+    /// Whether only an append can have this offset.
+    pub(crate) fn is_far(&self, offset: u64) -> bool {
+        self.was_far && offset >= FAR
+    }
+
+    /// Whether an append that the kernel has given this offset might belong further on, often
+    /// enough to be worth a look at its caller's flags.
+    pub(crate) fn may_be_overtaken(&self, offset: u64) -> bool {
+        self.sizes.client.own_size(self.ino) != Some(offset)
+            && self.sizes.with_watch(self.ino, Watch::check_write) == Some(true)
+    }
+
+    /// The data is in place up to `end`, which the kernel takes for `kernel_end`, and no page
+    /// shows what was there before. Returns once every kernel has room for it.
+    pub(crate) async fn reached(&mut self, end: u64, kernel_end: u64) -> FsResult<()> {
+        let (sizes, ino) = (&self.sizes, self.ino);
+        self.ends = Some((kernel_end, end));
+        if end > kernel_end {
+            let _turn = sizes.turn(ino).await;
+            Box::pin(sizes.raise(ino, end)).await;
+        }
+        sizes.client.announce(ino, SizeChange::Grown(end)).await
+    }
+
+    pub(crate) fn appended(&self) {
+        self.sizes.with_watch(self.ino, Watch::appended);
+    }
+
+    /// Comes just before the reply.
+    pub(crate) fn succeed(mut self) {
+        self.succeeded = true;
+        let Some((kernel_end, end)) = self.ends else { return };
+        self.sizes.with_bounds(self.ino, |bounds| {
+            // Only a write past the end is sure to hold the inode's lock.
+            let is_locked = kernel_end > *self.kernel_sizes.end();
+            bounds.raised(kernel_end);
+            if is_locked {
+                bounds.unlocking();
+            }
+        });
+        if kernel_end > end {
+            self.sizes.correct_later(self.ino);
+        }
+    }
+}
+
+impl Drop for Writing {
+    fn drop(&mut self) {
+        if !self.succeeded {
+            self.sizes.with(self.ino, |file| Some(std::mem::replace(&mut file.write_failed, true)));
+        }
+    }
+}
+
+impl Sizes {
+    pub(crate) fn writing(self: &Arc<Self>, ino: Ino) -> Writing {
+        let state = self.with(ino, |file| {
+            // The request has the inode's lock, so the reply that had it before has arrived.
+            file.overriding_reply = false;
+            Some((file.bounds.as_ref()?.recent(), file.watch.as_ref()?.was_far()))
+        });
+        let (kernel_sizes, was_far) = state.unwrap_or((Bounds::unknown().recent(), false));
+        Writing { sizes: self.clone(), ino, kernel_sizes, was_far, ends: None, succeeded: false }
+    }
+
+    /// Says whether a truncate through an open file is to be carried out.
+    ///
+    /// After an asynchronous write past the end has failed, even before it sent a request, the
+    /// kernel truncates the file to the size that it has. That would take with it what other nodes
+    /// have written. Its request looks like any other, but it ignores a refusal.
+    pub(crate) async fn admit_truncate(
+        self: &Arc<Self>,
+        caller: Caller,
+        ino: Ino,
+        size: u64,
+    ) -> FsResult<bool> {
+        let suspect = |file: &mut File| {
+            let bounds = file.bounds.as_ref()?;
+            let is_likely = file.write_failed || bounds.now().contains(&size);
+            (is_likely || bounds.recent().contains(&size)).then_some(is_likely)
+        };
+        let Some(is_likely) = self.with(ino, suspect) else { return Ok(true) };
+        match Syscall::of(caller).await {
+            Some(call) if call.is_ftruncate() => return Ok(true),
+            None if !is_likely => return Ok(true),
+            _ => {}
+        }
+        let real = self.client.getattr(ino).await?.attr.size;
+        if real == size {
+            return Ok(false);
+        }
+        // If it was a program's own call after all, its next try is told apart from the kernel's.
+        let _turn = self.turn(ino).await;
+        self.raise(ino, real).await;
+        let is_high = self.with(ino, |file| {
+            file.write_failed = false;
+            let bounds = file.bounds.as_mut()?;
+            bounds.unlocking();
+            Some(bounds.ceiling() > real)
+        });
+        if is_high == Some(true) {
+            self.correct_later(ino);
+        }
+        Err(FsError::Interrupted)
+    }
+}

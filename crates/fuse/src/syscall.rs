@@ -1,0 +1,94 @@
+//! The system call behind a request, for what the request itself does not say.
+
+use std::time::{Duration, Instant};
+
+use plait_proto::lock::Scope;
+
+use crate::caller::Caller;
+
+/// The kernel shows a thread's call only while it sleeps, and it may be preempted on its way there.
+/// One that has made an asynchronous call may never sleep.
+const LONGEST_WAIT_FOR_SLEEP: Duration = Duration::from_millis(100);
+const SLEEP_POLL: Duration = Duration::from_micros(20);
+const RUNNING: &str = "running\n";
+/// From Linux 6.9.
+const RWF_NOAPPEND: u64 = 0x20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Syscall {
+    number: libc::c_long,
+    arguments: [u64; 6],
+}
+
+impl Syscall {
+    /// From a line of `/proc/TID/syscall`: the number of the call, and then its arguments in hex.
+    fn parse(line: &str) -> Option<Self> {
+        let mut words = line.split(' ');
+        let (number, mut arguments) = (words.next()?.parse().ok()?, [0; 6]);
+        for argument in &mut arguments {
+            *argument = u64::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok()?;
+        }
+        Some(Self { number, arguments })
+    }
+
+    fn line(caller: Caller) -> String {
+        std::fs::read_to_string(format!("/proc/{}/syscall", caller.pid)).unwrap_or_default()
+    }
+
+    /// As [`of`](Self::of), for a request that must keep its order. It blocks for a moment.
+    pub(crate) fn of_now(caller: Caller) -> Option<Self> {
+        let began = Instant::now();
+        loop {
+            let line = Self::line(caller);
+            if line != RUNNING || began.elapsed() > LONGEST_WAIT_FOR_SLEEP {
+                return Self::parse(&line);
+            }
+            std::thread::sleep(SLEEP_POLL);
+        }
+    }
+
+    /// `None` if the daemon may not look, as at a process in another pid namespace.
+    pub(crate) async fn of(caller: Caller) -> Option<Self> {
+        match Self::line(caller).as_str() {
+            RUNNING => tokio::task::spawn_blocking(move || Self::of_now(caller)).await.ok()?,
+            line => Self::parse(line),
+        }
+    }
+
+    /// Whose lock an `fcntl` takes. A 32-bit program has other numbers for the call and for POSIX
+    /// locks, but not for OFD locks.
+    pub(crate) fn lock_scope(&self) -> Scope {
+        match self.arguments[1] as i32 {
+            libc::F_OFD_SETLK | libc::F_OFD_SETLKW => Scope::OpenFile,
+            _ => Scope::Process,
+        }
+    }
+
+    pub(crate) fn is_ftruncate(&self) -> bool {
+        self.number == libc::SYS_ftruncate
+    }
+
+    /// What the flags of a `pwritev2` say about appending, if anything.
+    pub(crate) fn appends(&self) -> Option<bool> {
+        let flags = (self.number == libc::SYS_pwritev2).then_some(self.arguments[5])?;
+        let appends = flags & libc::RWF_APPEND as u64 != 0;
+        (appends || flags & RWF_NOAPPEND != 0).then_some(appends)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_flags_of_a_write_are_its_last_argument() {
+        let appends = |number, flags| {
+            Syscall::parse(&format!("{number} 0x3 0x7f00 0x1 0x10 0x0 {flags:#x} 0x7ffc 0x7f11\n"))?
+                .appends()
+        };
+        assert_eq!(appends(libc::SYS_pwritev2, 0x12), Some(true));
+        assert_eq!(appends(libc::SYS_pwritev2, 0x20), Some(false));
+        assert_eq!([appends(libc::SYS_pwritev2, 0x2), appends(libc::SYS_write, 0x10)], [None; 2]);
+        assert_eq!(Syscall::parse("-1 0x7ffc 0x7f11\n"), None);
+    }
+}

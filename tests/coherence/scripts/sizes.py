@@ -1,0 +1,335 @@
+"""The calls in which the kernel goes by its own copy of a file's size."""
+
+import ctypes
+import errno
+import fcntl
+import mmap
+import os
+import resource
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from asynchronous import ENGINES, Transfer, address_of, aio
+from cases import (
+    KIB,
+    LIBC,
+    MIB,
+    Child,
+    at_most,
+    case,
+    expect,
+    main,
+    ro,
+    rw,
+    shared_numbers,
+    together,
+)
+
+TURNS = int(os.environ.get("PLAIT_TEST_SIZE_TURNS", "600"))
+PAGE = mmap.PAGESIZE
+RWF_NOAPPEND = 0x20
+# Writes by another node: a few, and so many that an idle node stops listening to them.
+LULLS = [1, 200]
+
+
+def grow(fd: int, writes: int, length: int = 100) -> int:
+    """Extends the file, and returns its size."""
+    end = os.fstat(fd).st_size
+    for _ in range(writes):
+        end += os.pwrite(fd, b"." * length, end)
+    return end
+
+
+def histories(a: Path, b: Path) -> Iterator[tuple[str, int, int, int]]:
+    """A writer, and a descriptor on the other node that was last used in some way, long ago or
+    not. Each comes with its name and the file's size."""
+    uses: dict[str, Callable[[int], object]] = {
+        "nothing": lambda _: None,
+        "fstat": os.fstat,
+        "lseek": lambda fd: os.lseek(fd, 0, os.SEEK_END),
+        "fchmod": lambda fd: os.fchmod(fd, 0o600),
+        "read": lambda fd: os.pread(fd, MIB, 0),
+    }
+    for writes in LULLS:
+        for use, call in uses.items():
+            name = f"{use}-after-{writes}"
+            writer, other = rw(a / name), rw(b / name)
+            size = grow(writer, writes)
+            call(other)
+            yield name, writer, other, size
+            os.close(writer)
+            os.close(other)
+
+
+def map_ahead(fd: int) -> int:
+    """Maps more than the file has, which Python's own module refuses."""
+    LIBC.mmap.restype = ctypes.c_void_p
+    length, offset = ctypes.c_size_t(MIB), ctypes.c_long(0)
+    return int(LIBC.mmap(None, length, mmap.PROT_READ, mmap.MAP_PRIVATE, fd, offset))
+
+
+def touch(address: int) -> str:
+    """The byte at an address, or the signal that reading it brings."""
+    if (pid := os.fork()) == 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os._exit(ctypes.string_at(address, 1)[0])
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    return signal.Signals(-code).name if code < 0 else chr(code)
+
+
+@case
+def every_way_to_read_finds_a_remote_extension(a: Path, b: Path) -> None:
+    (drain, pipe), copy, buffer = os.pipe(), rw(b / "copy"), mmap.mmap(-1, PAGE)
+
+    def asynchronously(engine: Callable[[Transfer], int], fd: int, at: int) -> bytes:
+        return buffer[: engine(Transfer(False, fd, address_of(buffer), PAGE, at))]
+
+    def piped(length: int) -> bytes:
+        return os.read(drain, length) if length else b""
+
+    ways: dict[str, Callable[[int, int], bytes]] = {
+        **{engine.__name__: partial(asynchronously, engine) for engine in ENGINES},
+        "sendfile": lambda fd, at: piped(os.sendfile(pipe, fd, at, PAGE)),
+        "splice": lambda fd, at: piped(os.splice(fd, pipe, PAGE, at)),
+        "copy": lambda fd, at: os.pread(copy, os.copy_file_range(fd, copy, PAGE, at, 0), 0),
+        "read": lambda fd, at: os.pread(fd, PAGE, at),
+    }
+    for name, writer, reader, end in histories(a, b):
+        for way, read in ways.items():
+            size = end + os.pwrite(writer, way.encode(), end)
+            expect(read(reader, end), way.encode(), f"{way}, {name}")
+            expect(read(reader, size), b"", f"{way} at the end, {name}")
+            end = size  # noqa: PLW2901 - the end moves on
+
+
+@case
+def stat_and_seek_give_the_real_size(a: Path, b: Path) -> None:
+    for name, writer, reader, _ in histories(a, b):
+        for writes in LULLS:
+            size = grow(writer, writes)
+            seen = [os.fstat(reader).st_size, (b / name).stat().st_size]
+            expect([*seen, os.lseek(reader, 0, os.SEEK_END)], [size] * 3, name)
+        grow(writer, LULLS[-1])
+        os.ftruncate(writer, 7)
+        expect(os.lseek(reader, 0, os.SEEK_END), 7, f"after a cut, {name}")
+
+
+@case
+def a_mapping_follows_the_file(a: Path, b: Path) -> None:
+    for name, writer, reader, _ in histories(a, b):
+        start = map_ahead(reader)
+        for page in 20, 30:
+            os.pwrite(writer, b"n", page * PAGE)
+            expect(touch(start + page * PAGE), "n", f"the new page, {name}")
+            expect(touch(start + (page + 1) * PAGE), "SIGBUS", f"past the end, {name}")
+        os.ftruncate(writer, 50 * PAGE)
+        expect(touch(start + 49 * PAGE), "\0", f"after a truncate, {name}")
+        os.posix_fallocate(writer, 0, 60 * PAGE)
+        expect(touch(start + 59 * PAGE), "\0", f"after fallocate, {name}")
+        os.ftruncate(writer, PAGE)
+        expect(touch(start + 20 * PAGE), "SIGBUS", f"after a cut, {name}")
+
+
+@case
+def a_mode_reaches_a_node_that_has_stopped_listening(a: Path, b: Path) -> None:
+    writer, reader = rw(a / "f"), ro(b / "f")
+    for mode in 0o755, 0o644, 0o755:
+        grow(writer, LULLS[-1])
+        os.fchmod(writer, mode)
+        expect(os.access(f"/proc/self/fd/{reader}", os.X_OK), mode == 0o755, f"mode {mode:o}")
+
+
+@case
+def a_failed_asynchronous_write_cuts_nothing(a: Path, b: Path) -> None:
+    """It fails before any request, as its buffer is not there, or at the daemon."""
+    buffer = mmap.mmap(-1, PAGE)
+    for name, writer, other, _ in histories(a, b):
+        for engine in ENGINES:
+            size = grow(writer, 1)
+            expect(engine(Transfer(True, other, PAGE, PAGE, MIB)), -errno.EFAULT, "the write")
+            expect(os.fstat(writer).st_size, size, f"{engine.__name__}, {name}")
+        # A program's own truncate to a size that the kernel has had is no such cut.
+        grow(writer, 1)
+        os.ftruncate(other, size)
+        expect(os.fstat(writer).st_size, size, f"a real truncate, {name}")
+    for flags in 0, os.O_DIRECT:
+        other, writer = rw(b / "f", flags), rw(a / "f")
+        size = grow(writer, 1, MIB)
+        os.fsync(writer)
+        if aio(Transfer(True, other, address_of(buffer), PAGE, 1 << 60)) == PAGE:
+            size = (1 << 60) + PAGE  # The targets' filesystem has room for it.
+        expect(os.fstat(writer).st_size, size, "size")
+        os.ftruncate(writer, 0)
+
+
+@case
+def failing_writes_beside_a_busy_writer_cut_nothing(a: Path, b: Path) -> None:
+    done = shared_numbers(1)
+
+    def write() -> None:
+        fd = rw(a / "f")
+        for turn in range(TURNS):
+            os.pwrite(fd, b"x" * 100, turn * 100)
+        done[0] = 1
+
+    def fail() -> None:
+        fd = rw(b / "f", os.O_APPEND)
+        while not done[0]:
+            ENGINES[1](Transfer(True, fd, PAGE, PAGE, 0))
+
+    together(write, fail)
+    expect((b / "f").read_bytes(), b"x" * 100 * TURNS, "content")
+
+
+@case
+def an_append_ends_at_its_position(a: Path, b: Path) -> None:
+    logs, size = [rw(mount / "log", os.O_APPEND) for mount in (a, b)], 0
+    for turn, writes in enumerate(LULLS * 3):
+        for _ in range(writes):
+            size += os.write(logs[turn // 2 % 2], b"0123456789")
+            expect(os.lseek(logs[turn // 2 % 2], 0, os.SEEK_CUR), size, f"turn {turn}")
+    os.truncate(b / "log", 0)
+    os.write(logs[0], b"again")
+    expect(os.lseek(logs[0], 0, os.SEEK_CUR), 5, "after another node has emptied it")
+
+
+@case
+def an_append_is_within_a_limit_on_file_size(a: Path, b: Path) -> None:
+    writer, _idle = rw(a / "log"), ro(b / "log")
+    size = grow(writer, LULLS[-1])
+    resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, MIB))
+    log = rw(b / "log", os.O_APPEND)
+    os.write(log, b"end")
+    expect(os.lseek(log, 0, os.SEEK_CUR), size + 3, "position")
+
+
+@case
+def appends_to_an_emptied_log_do_not_wait(a: Path, b: Path) -> None:
+    logs = [rw(a / "log", os.O_APPEND) for _ in range(2)]
+    grow(logs[0], 50)
+    os.truncate(b / "log", 0)
+    took = []
+    for turn in range(21):
+        began = time.monotonic()
+        os.write(logs[turn % 2], b"x")
+        took.append(time.monotonic() - began)
+    at_most(sorted(took)[10], 0.2, "the median of their seconds")
+    expect((b / "log").read_bytes(), b"x" * 21, "content")
+
+
+@case
+def flags_overrule_the_descriptor(a: Path, b: Path) -> None:
+    for name, writer, other, size in histories(a, b):
+        for turn, fd in enumerate([other, writer, other]):
+            os.pwritev(fd, [b"%d" % turn], 0, os.RWF_APPEND)
+        expect((a / name).read_bytes(), b"." * size + b"012", name)
+    log = rw(a / "log", os.O_APPEND)
+    os.write(log, b"0123456789")
+    try:
+        os.pwritev(log, [b"XX"], 2, RWF_NOAPPEND)
+    except OSError as error:
+        expect(error.errno, errno.EOPNOTSUPP, "before Linux 6.9")
+    else:
+        expect((b / "log").read_bytes(), b"01XX456789", "with RWF_NOAPPEND")
+
+
+@case
+def racing_appends_by_flag_are_all_kept(a: Path, b: Path) -> None:
+    def log(mount: Path, me: int) -> None:
+        fd = rw(mount / "log")
+        for turn in range(TURNS):
+            os.pwritev(fd, [b"%d %d\n" % (me, turn)], 0, os.RWF_APPEND)
+
+    together(partial(log, a, 0), partial(log, b, 1))
+    expect(len(set((a / "log").read_bytes().splitlines())), 2 * TURNS, "records")
+
+
+@case
+def large_asynchronous_appends_keep_their_order(a: Path, b: Path) -> None:
+    """The kernel cuts each call into requests, and sends them all at once."""
+    buffer = mmap.mmap(-1, 6 * MIB)
+    buffer.write(os.urandom(len(buffer)))
+    for flags in 0, os.O_DIRECT:
+        logs = [rw(mount / str(flags), os.O_APPEND | flags) for mount in (a, b)]
+        for turn in range(8):
+            transfer = Transfer(True, logs[turn // 2 % 2], address_of(buffer), len(buffer), 0)
+            expect(ENGINES[turn % 2](transfer), len(buffer), "bytes written")
+        expect((b / str(flags)).read_bytes(), buffer[:] * 8, "content")
+
+
+def watched(paths: list[Path], *jobs: Callable[[], None]) -> None:
+    """Runs the jobs while bystanders stat and list the paths, which overtakes the kernel's replies."""
+
+    def watch(path: Path) -> None:
+        while not done[0]:
+            path.stat()
+            [entry.stat() for entry in os.scandir(path.parent)]
+
+    done = shared_numbers(1)
+    paths[0].touch()
+    bystanders = [Child(watch, path) for path in paths]
+    try:
+        together(*jobs)
+    finally:
+        done[0] = 1
+        for bystander in bystanders:
+            bystander.result()
+
+
+@case
+def seeking_to_the_end_under_a_lock_overwrites_nothing(a: Path, b: Path) -> None:
+    def log(mount: Path, me: int) -> None:
+        fd = rw(mount / "f")
+        for turn in range(2 * TURNS):
+            fcntl.lockf(fd, fcntl.LOCK_EX)
+            os.lseek(fd, 0, os.SEEK_END)
+            os.write(fd, b"%d %08d\n" % (me, turn))
+            fcntl.lockf(fd, fcntl.LOCK_UN)
+
+    watched([a / "f", b / "f"] * 2, partial(log, a, 0), partial(log, b, 1))
+    expect(len(set((a / "f").read_bytes().splitlines())), 4 * TURNS, "records")
+
+
+@case
+def the_end_is_right_beside_bystanders(a: Path, b: Path) -> None:
+    def follow() -> None:
+        writer, reader, end = rw(a / "f"), ro(b / "f"), 0
+        for turn in range(TURNS):
+            if turn % 7 == 6:
+                end //= 2
+                os.ftruncate(writer, end)
+            else:
+                end = grow(writer, 40 if turn % 50 == 0 else 1, 3 * KIB)
+            if turn % 2:
+                expect(os.lseek(reader, 0, os.SEEK_END), end, f"the end in turn {turn}")
+            expect(os.pread(reader, PAGE, end - 9), b"." * 9, f"the last bytes in turn {turn}")
+
+    watched([b / "f"] * 2, follow)
+
+
+@case
+def a_read_beside_a_cut_gives_no_zeros(a: Path, b: Path) -> None:
+    done = shared_numbers(1)
+
+    def cut() -> None:
+        fd = rw(a / "f")
+        for turn in range(TURNS // 2):
+            os.pwrite(fd, b"x" * 3 * PAGE, 0)
+            os.ftruncate(fd, turn)
+        done[0] = 1
+
+    def read() -> None:
+        fd = ro(b / "f")
+        while not done[0]:
+            expect(os.pread(fd, 4 * PAGE, 0).count(0), 0, "zeros")
+
+    (a / "f").touch()
+    together(cut, read)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
