@@ -72,7 +72,10 @@ pub(crate) async fn unless_abandoned<T>(
     tokio::select! {
         biased;
         output = wait => Ok(output),
-        () = connection.abandoned() => Err(FsError::Interrupted),
+        // An answer may still get out of a closing connection, and must make its client resend.
+        () = connection.abandoned() => {
+            Err(if connection.is_closed() { FsError::Evicted } else { FsError::Interrupted })
+        }
     }
 }
 
