@@ -173,7 +173,7 @@ fn attr(bytes: &[u8]) {
     assert!(acl::permits(&attr, 1, &[attr.gid], 0));
     let _ = (attr.blocks(), std::time::SystemTime::from(attr.mtime));
     let (size, time) = (attr.size, attr.mtime.after(attr.ctime));
-    attr.wrote(0, time);
+    attr.wrote(0, time, time);
     assert_eq!(attr.size, size);
     if let Some(acl) = &attr.acl {
         acl.inherit(attr.mode);

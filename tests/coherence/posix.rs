@@ -1,13 +1,18 @@
 //! The rest of POSIX and Linux, across two mounts.
 
+mod clocks;
+
 use std::fs::{self, File, FileTimes, OpenOptions};
 use std::io::ErrorKind;
 use std::os::unix::fs::symlink;
 use std::time::{Duration, SystemTime};
 
-use plait_harness::{Cmd, NOBODY, require, require_root};
+use plait_harness::{Cmd, NOBODY, eventually, require, require_root, require_tool};
 
-use crate::{NARROW_STRIPES, cluster, has_linux, maps_without_page_cache, script, set_layout};
+use crate::{
+    NARROW_STRIPES, cluster, deadline, has_linux, maps_without_page_cache, script, set_layout,
+    source,
+};
 
 fn check(options: &str, name: &str) {
     script(&cluster().options(options).start(), name, &[]);
@@ -25,6 +30,44 @@ fn permissions_with_page_cache() {
     if require_root() {
         check("page_cache", "permissions");
     }
+}
+
+#[test]
+fn callers() {
+    if require_root() {
+        script(&cluster().mounts(3).start(), "callers", &[]);
+    }
+}
+
+/// The kernel names no process to such a daemon, so it learns nothing from `/proc`.
+#[test]
+fn callers_of_a_daemon_in_another_pid_namespace() {
+    if !(require_root() && require_tool("unshare")) {
+        return;
+    }
+    let cluster = cluster().mounts(1).start();
+    let (hidden, other) = (cluster.mount(1), cluster.mount(0));
+    fs::create_dir(&hidden).unwrap();
+    fs::write(other.join("mark"), "").unwrap();
+    let daemon = Cmd::new("unshare").args(["--pid", "--kill-child"]).arg(cluster.binary());
+    let daemon = daemon.args(["mount", "--foreground", "--config"]).arg(cluster.config());
+    let daemon = daemon.arg(&hidden).timeout(deadline()).spawn();
+    eventually("the mount", 60, || hidden.join("mark").exists());
+    let run = |script: &str, cases: &[&str]| {
+        let command = Cmd::new("python3").arg("-B").arg(source(script));
+        command.args([&hidden, &other]).args(cases).timeout(deadline()).ok();
+    };
+    run("scripts/permissions.py", &[]);
+    let cases =
+        ["former-owner-changes-nothing", "groups-count-after-another-node-changes-the-mode"];
+    run("scripts/callers.py", &cases);
+    Cmd::new("umount").arg(&hidden).ok();
+    daemon.wait().ok();
+}
+
+#[test]
+fn running_programs() {
+    check("", "running");
 }
 
 #[test]

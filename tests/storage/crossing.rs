@@ -5,6 +5,7 @@ use std::sync::Barrier;
 
 use plait_proto::change::{Changed, Make, New, Op, Place, Rename, RenameMode};
 use plait_proto::mds::{Change, Detach, Heartbeat};
+use plait_proto::rights::Caller;
 use plait_proto::{FsError, FsResult, Ino, Name, Tag};
 
 use crate::cluster;
@@ -31,14 +32,19 @@ impl Changer {
     fn mkdir(&mut self, dir: Ino, name: &str) -> Ino {
         self.beat();
         let (name, what) = (Some(place(dir, name).name), New::Directory);
-        let make = Make { dir, name, what, mode: 0o755, umask: 0, uid: 0, gid: 0 };
+        let make = Make { dir, name, what, mode: 0o755, umask: 0, caller: Caller::root() };
         self.change(Op::Make(make)).unwrap().entries[0].attr.ino
     }
 
     fn move_tree(&mut self, from: Ino, to: Ino) -> FsResult<()> {
         let [from, to] = [from, to].map(|dir| place(dir, "tree"));
-        self.change(Op::Rename(Rename { from, to, mode: RenameMode::NoReplace, user: None }))
-            .map(drop)
+        self.change(Op::Rename(Rename {
+            from,
+            to,
+            mode: RenameMode::NoReplace,
+            caller: Caller::root(),
+        }))
+        .map(drop)
     }
 }
 

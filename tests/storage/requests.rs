@@ -15,6 +15,7 @@ use plait_proto::oss::{
     Alter, Alteration, Destroy, Extent, ObjectRef, Pass, Read, Sink, Source, Write,
 };
 use plait_proto::quota::{Allow, GetQuotas};
+use plait_proto::rights::Caller;
 use plait_proto::storage::{BeginMove, EndMove, KeepMove};
 use plait_proto::walk::Walk;
 use plait_proto::{
@@ -140,7 +141,7 @@ fn make_named(name: &[u8]) -> Frame {
 
 fn make(name: &[u8], what: New) -> Change {
     let name = Some(Name::new(name).unwrap());
-    let make = Make { dir: Ino::ROOT, name, what, mode: 0o755, umask: 0, uid: 0, gid: 0 };
+    let make = Make { dir: Ino::ROOT, name, what, mode: 0o755, umask: 0, caller: Caller::root() };
     Change { tag: tag(), op: Op::Make(make) }
 }
 
@@ -167,7 +168,7 @@ fn no_name_or_id_reaches_outside_a_store() {
         assert!(matches!(client.call(&Lookup(place)), Err(FsError::NotDirectory | FsError::Stale)));
     }
     let (name, value) = (b"user./../../../scratch/secret".into(), Some(b"inside".into()));
-    let xattr = SetXattr { ino: Ino::ROOT, name, value, must_exist: None, drop_setgid: false };
+    let xattr = SetXattr { ino: Ino::ROOT, name, value, must_exist: None, caller: Caller::root() };
     client.call(&Change { tag: tag(), op: Op::SetXattr(xattr) }).unwrap();
     client.call(&Detach).unwrap();
 
@@ -248,6 +249,7 @@ fn a_writer_that_asks_again_gets_a_new_data_version() {
     let call = Acquire {
         ino,
         open: plait_proto::Use::Writing,
+        opening: plait_proto::Use::Closed,
         write: true,
         must_cache: true,
         watch: false,

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use plait_proto::acl::{ACCESS_XATTR, DEFAULT_XATTR};
 use plait_proto::change::{CAPABILITY_XATTR, Op, SetAttr, SetXattr};
 use plait_proto::mds::{GetAttr, GetXattr, ListXattrs};
+use plait_proto::rights::Caller;
 use plait_proto::{Attr, Entry, FsError, FsResult, Ino, LayoutPlan, Lease, Timestamp};
 use std::time::Duration;
 
@@ -26,8 +27,9 @@ pub struct Described {
 impl Client {
     pub(crate) fn describe(&self, node: &Arc<Node>, state: &mut State) -> Option<Described> {
         let trust = self.session.trust()?;
-        let attr = state.view()?;
-        let keep = Hold::take_steady(node, state).map(|hold| (trust, hold));
+        let attr = state.view().filter(|_| state.is_current())?;
+        let hold = if state.altering == 0 { Hold::take_steady(node, state) } else { None };
+        let keep = hold.map(|hold| (trust, hold));
         Some(Described { attr, keep })
     }
 
@@ -71,11 +73,29 @@ impl Client {
 
     /// Attributes that are right in all but size and times.
     pub async fn identity(&self, ino: Ino) -> FsResult<Attr> {
-        let node = self.table.find(ino).filter(|_| self.session.trust().is_some());
-        match node.and_then(|node| node.state.lock().leased_attr().cloned()) {
-            Some(attr) => Ok(attr),
-            None => Ok(self.getattr(ino).await?.attr),
+        Ok(self.held_identity(ino).await?.0)
+    }
+
+    /// As [`Client::identity`], with a hold if a cache above may keep them until the recall.
+    pub async fn held_identity(&self, ino: Ino) -> FsResult<(Attr, Option<Hold>)> {
+        let leased = |node: Arc<Node>| {
+            let mut state = node.state.lock();
+            let attr = state.leased_attr().filter(|_| state.is_current())?.clone();
+            let is_steady = state.altering == 0;
+            Some((attr, is_steady.then(|| Hold::take_steady(&node, &mut state)).flatten()))
+        };
+        if let Some(found) =
+            self.table.find(ino).filter(|_| self.session.trust().is_some()).and_then(leased)
+        {
+            return Ok(found);
         }
+        let Described { attr, keep, .. } = self.getattr(ino).await?;
+        Ok((attr, keep.map(|(_, hold)| hold)))
+    }
+
+    /// What the MDS last said of an inode, whether or not a lease still vouches for it.
+    pub fn last_attr(&self, ino: Ino) -> Option<Attr> {
+        self.table.peek(ino)?.state.lock().attr.clone()
     }
 
     /// Makes a change to one inode, after our own writes so that it follows them.
@@ -83,9 +103,7 @@ impl Client {
         if let Some(node) = self.table.find(ino) {
             self.flush_unless_cancelled(&node).await?;
         }
-        let entry = self.change(op, &[]).await?.into_iter().next().ok_or(FsError::Stale);
-        self.attr_changed(ino);
-        entry
+        self.change(op, &[]).await?.into_iter().next().ok_or(FsError::Stale)
     }
 
     pub async fn setattr(&self, set: SetAttr) -> FsResult<Attr> {
@@ -97,30 +115,26 @@ impl Client {
         if entry.exact { Ok(entry.attr) } else { Ok(self.getattr(ino).await?.attr) }
     }
 
-    pub async fn set_layout(&self, ino: Ino, plan: Option<LayoutPlan>) -> FsResult<()> {
-        self.alter(ino, Op::SetLayout { ino, plan }).await.map(drop)
+    pub async fn set_layout(
+        &self,
+        caller: Caller,
+        ino: Ino,
+        plan: Option<LayoutPlan>,
+    ) -> FsResult<()> {
+        self.alter(ino, Op::SetLayout { ino, plan, caller }).await.map(drop)
     }
 
     pub async fn setxattr(&self, set: SetXattr) -> FsResult<()> {
         self.alter(set.ino, Op::SetXattr(set)).await.map(drop)
     }
 
+    /// ACLs are not among these: they come with the attributes.
     pub async fn getxattr(&self, ino: Ino, name: &[u8]) -> FsResult<Vec<u8>> {
         let attr = self.identity(ino).await?;
-        let acl = match name {
-            ACCESS_XATTR => attr.acl.as_ref(),
-            DEFAULT_XATTR => attr.dir().and_then(|dir| dir.default_acl.as_ref()),
-            CAPABILITY_XATTR if !attr.has_capability => None,
-            _ if attr.xattr_bytes == 0 => None,
-            _ => {
-                return Ok(self
-                    .ask(&GetXattr { ino, name: name.to_vec().into() })
-                    .await?
-                    .reply
-                    .into_vec());
-            }
-        };
-        acl.map(|acl| acl.to_xattr()).ok_or(FsError::NoAttribute)
+        if attr.xattr_bytes == 0 || (name == CAPABILITY_XATTR && !attr.has_capability) {
+            return Err(FsError::NoAttribute);
+        }
+        Ok(self.ask(&GetXattr { ino, name: name.to_vec().into() }).await?.reply.into_vec())
     }
 
     pub async fn listxattr(&self, ino: Ino) -> FsResult<Vec<Vec<u8>>> {
@@ -145,16 +159,21 @@ impl Client {
         // Under Direct we cannot know what others have written, so the first read counts.
         let blind = state.lease == Some(Lease::Direct)
             && !std::mem::replace(&mut state.file_data().was_read, true);
+        let now = state.now();
         let Some(attr) = state.attr.as_mut().filter(|_| enabled) else { return };
-        let now = Timestamp::from(plait_host::wall_clock());
         state.last_read = now;
-        let changed = attr.ctime.max(written.unwrap_or(attr.ctime));
+        let changed = attr.ctime.credible(now).max(written.unwrap_or_default().credible(now));
+        let from_wrong_clock = !attr.read.is_credible(now) && !attr.atime.is_credible(now);
         // An mtime in the future is no reason to note every read.
         let read_since_change = attr.atime == attr.read && attr.atime > changed;
         let behind = !read_since_change && attr.atime <= changed.max(attr.mtime);
-        if blind || behind || now.seconds.saturating_sub(attr.atime.seconds) >= ATIME_SECONDS {
-            let time = now.after(changed.max(attr.read));
-            attr.accessed(time);
+        if blind
+            || behind
+            || from_wrong_clock
+            || now.seconds.saturating_sub(attr.atime.seconds) >= ATIME_SECONDS
+        {
+            let time = now.after(changed.max(attr.read.credible(now)));
+            attr.accessed(time, now);
             self.returns.accessed(ino, time);
         }
     }

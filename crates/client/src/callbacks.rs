@@ -52,9 +52,16 @@ impl Service for Callbacks {
             }),
             Accessed::OP => {
                 let result = request.decode().map(|Accessed(atimes)| {
+                    let now = client.table.clock.now();
                     for (ino, time) in atimes {
                         let Some(node) = client.table.peek(ino) else { continue };
-                        if node.state.lock().attr.as_mut().is_some_and(|attr| attr.accessed(time)) {
+                        if node
+                            .state
+                            .lock()
+                            .attr
+                            .as_mut()
+                            .is_some_and(|attr| attr.accessed(time, now))
+                        {
                             client.attr_changed(ino);
                         }
                     }

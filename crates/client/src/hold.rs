@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use plait_proto::mds::{Acquire, Acquired};
 use plait_proto::oss::Pass;
-use plait_proto::{FsError, FsResult, Lease, SessionId};
+use plait_proto::{FsError, FsResult, Lease, SessionId, Use};
 
 use crate::Client;
 use crate::cancel::unless_cancelled;
@@ -68,11 +68,19 @@ pub(crate) struct Want {
     /// The cache above cannot be emptied while this call waits: after so long, it goes ahead under
     /// a lease that is being revoked.
     pub patience: Option<Duration>,
+    /// As in [`Acquire::opening`].
+    pub opening: Use,
 }
 
 impl Want {
-    pub(crate) const READ: Self =
-        Self { write: false, must_cache: false, mapped: false, watch: false, patience: None };
+    pub(crate) const READ: Self = Self {
+        write: false,
+        must_cache: false,
+        mapped: false,
+        watch: false,
+        patience: None,
+        opening: Use::Closed,
+    };
     pub(crate) const WRITE: Self = Self { write: true, ..Self::READ };
     pub(crate) const EXCLUSIVE: Self = Self { must_cache: true, ..Self::WRITE };
 
@@ -88,11 +96,11 @@ impl Want {
     }
 
     fn is_met(&self, state: &State) -> bool {
-        let watched = !(self.watch && state.stopped_watching);
-        watched
-            && state.live_lease().is_some_and(|lease| {
-                (lease.writes() || !self.writes(state)) && (lease.caches() || !self.must_cache)
-            })
+        let must_ask = (self.opening == Use::Running && state.other_writers)
+            || (self.watch && state.stopped_watching);
+        state.live_lease().filter(|_| !must_ask).is_some_and(|lease| {
+            (lease.writes() || !self.writes(state)) && (lease.caches() || !self.must_cache)
+        })
     }
 }
 
@@ -143,10 +151,11 @@ impl Client {
                     _ if state.acquiring => Next::Wait,
                     _ => {
                         state.acquiring = true;
-                        let (open, write) = (state.open(), want.writes(&state));
+                        let (open, write) = (state.open().max(want.opening), want.writes(&state));
                         Next::Ask(Acquire {
                             ino: node.ino,
                             open,
+                            opening: want.opening,
                             write,
                             must_cache: want.must_cache,
                             watch: want.watch && state.stopped_watching,
@@ -178,15 +187,19 @@ impl Client {
     /// The hold is taken with the grant, so a grant serves one call even if its recall follows.
     async fn acquire(&self, node: &Arc<Node>, call: Acquire, want: Want) -> FsResult<Option<Hold>> {
         let answer = self.ask(&call).await;
-        let outcome =
-            answer.map(|Answer { reply: Acquired { entry, epoch, audience }, payload, origin }| {
+        let outcome = answer.map(
+            |Answer {
+                 reply: Acquired { entry, epoch, audience, other_writers },
+                 payload,
+                 origin,
+             }| {
                 self.session.saw_epoch(epoch);
                 let had_exclusive = node.state.lock().lease == Some(Lease::Exclusive);
                 self.absorb(&entry, origin, true, |node, state, accepted| {
                     if !accepted {
                         return None;
                     }
-                    state.reported = call.open;
+                    (state.reported, state.other_writers) = (call.open, other_writers);
                     state.stopped_watching &= !call.watch;
                     state.watchers.granted(audience);
                     state.idle_sweeps = 0;
@@ -198,7 +211,8 @@ impl Client {
                         && self.session.trust().is_some();
                     if usable { Hold::take_steady(node, state) } else { None }
                 })
-            });
+            },
+        );
         node.state.lock().acquiring = false;
         node.changed.notify_waiters();
         self.trim_data();

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use plait_proto::change::{Make, New, Op, Place, Remove, Rename, RenameMode};
+use plait_proto::change::{Make, New, Op, Place, Remove, Rename, RenameMode, SetAttr, SetXattr};
 use plait_proto::mds::{Found, Lookup};
-use plait_proto::{Attr, Cookie, Entry, FsError, FsResult, Ino, Lease};
+use plait_proto::rights::Caller;
+use plait_proto::{Attr, Cookie, Entry, FsError, FsResult, Ino, Kind, Lease};
 
 use crate::names::{Meaning, Names};
 use crate::node::{Node, State};
@@ -41,6 +42,15 @@ impl Drop for Changing {
     fn drop(&mut self) {
         let changing = &mut self.0.state.lock().changing;
         changing.iter().position(|other| *other == self.1).map(|at| changing.swap_remove(at));
+    }
+}
+
+/// While this lasts, an inode's attributes are not answered from the cache, nor kept above it.
+struct Altering(Arc<Node>);
+
+impl Drop for Altering {
+    fn drop(&mut self) {
+        self.0.state.lock().altering -= 1;
     }
 }
 
@@ -129,6 +139,38 @@ impl Client {
         }
     }
 
+    /// Marks the inodes whose owner, mode, ACL or link count `op` is about to change.
+    fn begin_altering(&self, op: &Op, places: &[(Arc<Node>, Cookie, Place)]) -> Vec<Altering> {
+        let mut inos = Vec::new();
+        match op {
+            Op::SetAttr(SetAttr { ino, .. })
+            | Op::SetXattr(SetXattr { ino, .. })
+            | Op::SetLayout { ino, .. }
+            | Op::Link { ino, .. } => inos.push(*ino),
+            Op::Make(Make { dir, what: New::Directory, .. }) => inos.push(*dir),
+            Op::Remove(_) | Op::Rename(_) => {
+                for (dir, cookie, place) in places {
+                    let known = dir.state.lock().names.get(*cookie, place.name.as_bytes());
+                    let Some((ino, kind)) = known.flatten() else { continue };
+                    inos.push(ino);
+                    if kind == Kind::Directory {
+                        inos.extend(places.iter().map(|(dir, ..)| dir.ino));
+                    }
+                }
+            }
+            _ => {}
+        }
+        inos.sort_unstable();
+        inos.dedup();
+        let begin = |ino| {
+            let node = self.table.get(ino);
+            node.state.lock().altering += 1;
+            self.attr_changed(ino);
+            Altering(node)
+        };
+        inos.into_iter().map(begin).collect()
+    }
+
     /// Sends a change, and brings the caches into line with it: the MDS recalls everyone but us.
     pub(crate) async fn change(&self, op: Op, payload: &[Bytes]) -> FsResult<Vec<Entry>> {
         let effect = Effect::of(&op);
@@ -139,6 +181,7 @@ impl Client {
         let changing = Vec::from_iter(
             places.iter().map(|(dir, cookie, _)| Changing::new(dir.clone(), *cookie)),
         );
+        let altering = self.begin_altering(&op, &places);
         let result = self.send_change(op, payload).await.map(|answer| {
             let (entries, replayed) = (answer.reply.entries, answer.reply.replayed);
             let allowance = answer.reply.allowance;
@@ -176,13 +219,14 @@ impl Client {
                 });
                 // The cache above may have had other inodes in mind than the names stood for, or
                 // be about to take in attributes that it was given before the change.
-                if !places.is_empty() && (n > 0 || made.is_none()) {
+                let is_marked = altering.iter().any(|marked| marked.0.ino == entry.attr.ino);
+                if !places.is_empty() && (n > 0 || made.is_none()) && !is_marked {
                     self.attr_changed(entry.attr.ino);
                 }
             }
             entries
         });
-        drop(changing);
+        drop((changing, altering));
         result
     }
 
@@ -198,8 +242,8 @@ impl Client {
         self.subject(make.dir, Op::Make(make)).await
     }
 
-    pub async fn link(&self, ino: Ino, place: Place) -> FsResult<Attr> {
-        self.subject(place.dir, Op::Link { ino, place }).await
+    pub async fn link(&self, caller: Caller, ino: Ino, place: Place) -> FsResult<Attr> {
+        self.subject(place.dir, Op::Link { ino, place, caller }).await
     }
 
     pub async fn remove(&self, remove: Remove) -> FsResult<()> {

@@ -1,5 +1,8 @@
 //! What the client knows of one inode, and the rules for believing it. No I/O.
 
+mod clock;
+
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
@@ -9,6 +12,7 @@ use plait_proto::{
 };
 use tokio::sync::Notify;
 
+pub(crate) use self::clock::Clock;
 use crate::announce::Watchers;
 use crate::data_cache::FileData;
 use crate::names::Names;
@@ -31,10 +35,10 @@ pub(crate) struct Node {
 }
 
 impl Node {
-    pub(crate) fn new(ino: Ino, floor: Stamp) -> Self {
+    pub(crate) fn new(ino: Ino, floor: Stamp, clock: Arc<Clock>) -> Self {
         Self {
             ino,
-            state: Mutex::new(State { floor, ..State::default() }),
+            state: Mutex::new(State { floor, clock: Some(clock), ..State::default() }),
             changed: Notify::new(),
             io: tokio::sync::RwLock::new(()),
             committing: tokio::sync::Mutex::new(()),
@@ -76,6 +80,8 @@ pub(crate) struct Written {
 
 #[derive(Default)]
 pub(crate) struct State {
+    /// The client's. A node always has it.
+    clock: Option<Arc<Clock>>,
     pub lease: Option<Lease>,
     pub phase: Phase,
     /// Nothing cached under the lease holds: its session was evicted, or the MDS has lost changes.
@@ -94,6 +100,10 @@ pub(crate) struct State {
 
     pub readers: u32,
     pub writers: u32,
+    /// The readers that run it as a program.
+    pub runners: u32,
+    /// As in [`Acquired::other_writers`](plait_proto::mds::Acquired::other_writers).
+    pub other_writers: bool,
     /// How the MDS believes that we have it open.
     pub reported: Use,
     /// The MDS no longer tells us of the sizes that others give the file.
@@ -104,6 +114,8 @@ pub(crate) struct State {
     /// can overtake an older grant.
     pub attr: Option<Attr>,
     pub attr_stamp: Stamp,
+    /// Our own changes to `attr` whose replies we lack. Others may see them already.
+    pub altering: u32,
     /// The last read under this lease, whether or not it advanced the atime.
     pub last_read: Timestamp,
 
@@ -145,10 +157,16 @@ pub(crate) struct State {
 }
 
 impl State {
+    /// The time to give to what happens now.
+    pub(crate) fn now(&self) -> Timestamp {
+        self.clock.as_ref().map(|clock| clock.now()).unwrap_or_default()
+    }
+
     pub(crate) fn open(&self) -> Use {
-        match (self.writers, self.readers) {
-            (1.., _) => Use::Writing,
-            (_, 1..) => Use::Reading,
+        match (self.writers, self.runners, self.readers) {
+            (1.., _, _) => Use::Writing,
+            (_, 1.., _) => Use::Running,
+            (_, _, 1..) => Use::Reading,
             _ => Use::Closed,
         }
     }
@@ -162,6 +180,12 @@ impl State {
         self.live_lease().and(self.attr.as_ref())
     }
 
+    /// False while another node may have seen a change of ours that `attr` lacks. Under Exclusive
+    /// none can: the MDS asks us for the attributes.
+    pub(crate) fn is_current(&self) -> bool {
+        self.altering == 0 || self.lease == Some(Lease::Exclusive)
+    }
+
     pub(crate) fn size(&self) -> u64 {
         let committed = self.attr.as_ref().map_or(0, |attr| attr.size);
         committed.max(self.written.map_or(0, |written| written.size))
@@ -172,7 +196,7 @@ impl State {
         self.live_lease().filter(|lease| lease.caches())?;
         let mut attr = self.attr.clone()?;
         if let Some(written) = self.written {
-            attr.wrote(written.size, written.time);
+            attr.wrote(written.size, written.time, self.now());
             if let Some((objects, data)) = attr.objects_mut().zip(self.data.as_ref()) {
                 data.blocks
                     .iter()
@@ -188,8 +212,9 @@ impl State {
     /// The time to give a write made now.
     pub(crate) fn write_time(&self) -> Timestamp {
         let file = self.attr.as_ref().and_then(Attr::file);
-        let floor = file.map(|file| file.written).max(self.written.map(|written| written.time));
-        Timestamp::from(plait_host::wall_clock()).after(floor.unwrap_or_default())
+        let floors = [file.map(|file| file.written), self.written.map(|written| written.time)];
+        let now = self.now();
+        floors.into_iter().flatten().fold(now, |time, floor| time.after(floor.credible(now)))
     }
 
     /// Records a write, or an extension, that reaches `end`.
@@ -220,7 +245,7 @@ impl State {
         let mut attr = entry.attr.clone();
         // Our last read may not have reached the MDS yet.
         if let Some(old) = self.attr.as_ref().filter(|old| old.atime == old.read) {
-            attr.accessed(old.read);
+            attr.accessed(old.read, self.now());
         }
         (self.attr, self.attr_stamp) = (Some(attr), entry.stamp);
     }

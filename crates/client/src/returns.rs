@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use plait_host::{Instant, Watch};
 use plait_net::JobKey;
 use plait_proto::mds::{MAX_BATCH, Return};
-use plait_proto::{Holding, Ino, Lease, Timestamp, Use};
+use plait_proto::{Attr, Holding, Ino, Lease, Timestamp, Use};
 use rustc_hash::FxHashMap;
 use tokio::sync::Notify;
 
@@ -57,9 +57,11 @@ impl Returns {
     /// A purge must not miss a read that relatime left out.
     pub(crate) fn last_read(&self, ino: Ino, state: &mut State) {
         let read = std::mem::take(&mut state.last_read);
-        let Some(attr) = state.attr.as_mut().filter(|attr| read > attr.read) else { return };
+        let now = state.now();
+        let is_news = |attr: &&mut Attr| read > attr.read.credible(now);
+        let Some(attr) = state.attr.as_mut().filter(is_news) else { return };
         if self.purge_seen.lock().is_some_and(|seen| seen.elapsed() < PURGE_ECHO) {
-            attr.accessed(read);
+            attr.accessed(read, now);
             self.accessed(ino, read);
         }
     }

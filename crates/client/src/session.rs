@@ -303,7 +303,8 @@ impl Client {
         Ok(answer)
     }
 
-    fn take_pulse(&self, mut pulse: Pulse) {
+    fn take_pulse(&self, mut pulse: Pulse, sent: Instant) {
+        self.table.clock.compare(pulse.time, sent);
         self.learn_regime(pulse.regime);
         self.jobs.set_caps(std::mem::take(&mut pulse.caps));
         self.session.saw_epoch(pulse.epoch);
@@ -338,7 +339,7 @@ impl Client {
             session.era.fetch_add(1, SeqCst);
         }
         self.reconcile(connection, &attached).await?;
-        self.take_pulse(attached.pulse);
+        self.take_pulse(attached.pulse, sent);
         if attached.must_reclaim {
             self.reclaim(connection, attached.session).await?;
         }
@@ -387,7 +388,7 @@ impl Client {
                 pulse = timeout(term / 2, connection.call(&beat)) => pulse.ok()?.ok()?,
                 other = elsewhere => return Some(other),
             };
-            self.take_pulse(pulse);
+            self.take_pulse(pulse, sent);
             self.session.renew(sent, term);
             self.session.link.update(|_| {});
         }

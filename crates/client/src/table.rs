@@ -14,7 +14,7 @@ use tokio::sync::Notify;
 
 use crate::Client;
 use crate::names::Names;
-use crate::node::{Accepted, Node, Phase, State};
+use crate::node::{Accepted, Clock, Node, Phase, State};
 use crate::session::Origin;
 
 /// Nodes that one call looks at, so that it is not held up when few can be evicted.
@@ -33,7 +33,8 @@ struct Nodes {
 pub(crate) struct Table {
     nodes: Sharded<Nodes>,
     /// Each node once, in the order that the evictor will visit them.
-    clock: Mutex<VecDeque<Ino>>,
+    queue: Mutex<VecDeque<Ino>>,
+    pub clock: Arc<Clock>,
     pub bytes: AtomicU64,
     pub leases: AtomicU64,
     overfull: Notify,
@@ -52,9 +53,9 @@ impl Table {
         self.find(ino).unwrap_or_else(|| {
             let Nodes { by_ino, floor } = &mut *self.nodes.lock(ino.0);
             let node = by_ino.entry(ino).or_insert_with(|| {
-                let node = Node::new(ino, *floor);
+                let node = Node::new(ino, *floor, self.clock.clone());
                 self.recount(&mut node.state.lock());
-                self.clock.lock().push_back(ino);
+                self.queue.lock().push_back(ino);
                 Arc::new(node)
             });
             node.clone()
@@ -155,7 +156,7 @@ impl Client {
             if self.is_within_limits() {
                 return true;
             }
-            let Some(ino) = self.table.clock.lock().pop_front() else { return true };
+            let Some(ino) = self.table.queue.lock().pop_front() else { return true };
             let Some(node) = self.table.peek(ino) else { continue };
             let (idle, leased) = {
                 let state = node.state.lock();
@@ -171,7 +172,7 @@ impl Client {
             }
             drop(node);
             if !(evict && self.table.remove(ino)) {
-                self.table.clock.lock().push_back(ino);
+                self.table.queue.lock().push_back(ino);
             }
         }
         false
@@ -182,7 +183,7 @@ impl Client {
         loop {
             self.table.overfull.notified().await;
             tokio::time::sleep(TRIM_TICK).await;
-            let rounds = 2 * self.table.clock.lock().len().div_ceil(TRIM_STEPS);
+            let rounds = 2 * self.table.queue.lock().len().div_ceil(TRIM_STEPS);
             for _ in 0..rounds {
                 if self.trim(TRIM_STEPS) {
                     break;

@@ -11,7 +11,6 @@ pub(crate) enum Capability {
     DacOverride = 1,
     DacReadSearch = 2,
     Fowner = 3,
-    Fsetid = 4,
     SysAdmin = 21,
 }
 
@@ -67,9 +66,5 @@ impl Caller {
 
     pub(crate) fn may(&self, attr: &Attr, wanted: u16) -> bool {
         self.has(Capability::DacOverride) || acl::permits(attr, self.uid, &self.groups(), wanted)
-    }
-
-    pub(crate) fn may_keep_setgid(&self, attr: &Attr) -> bool {
-        self.has(Capability::Fsetid) || self.groups().contains(&attr.gid)
     }
 }

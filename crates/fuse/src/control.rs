@@ -64,10 +64,7 @@ impl Fs {
             Request::SetLayout(plan) => {
                 match &open.target {
                     Target::File(file) if !file.is_writable() => return Err(FsError::AccessDenied),
-                    Target::Dir(_) if !caller.owns(&self.client.identity(ino).await?) => {
-                        return Err(FsError::NotPermitted);
-                    }
-                    _ => self.client.set_layout(ino, plan).await?,
+                    _ => self.set_layout(caller, ino, plan).await?,
                 }
                 Response::Done
             }

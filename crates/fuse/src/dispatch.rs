@@ -18,7 +18,7 @@ use fuser::{
     TimeOrNow, WriteFlags,
 };
 use plait_client::{Dir, DirEntry};
-use plait_proto::change::{New, Rename, RenameMode, SetAttr};
+use plait_proto::change::{New, Rename, RenameMode, SetAttr, SetTime};
 use plait_proto::lock::{self, Family, Lock};
 use plait_proto::{Attr, Body, Cookie, FsError, MAX_NAME_BYTES, MAX_PAYLOAD_BYTES, control};
 
@@ -159,13 +159,22 @@ impl Filesystem for Dispatcher {
         let nothing = SetAttr { ino, ..SetAttr::default() };
         let (mode, atime, mtime) =
             (mode.map(permissions), atime.map(set_time), mtime.map(set_time));
-        let set = SetAttr { mode, uid, gid, atime, mtime, ..nothing };
+        // A truncate sets the mtime by itself, and needs no other right for that.
+        let mtime = mtime.filter(|time| size.is_none() || *time != SetTime::Now);
+        let set = SetAttr { mode, uid, gid, atime, mtime, ..nothing.clone() };
         let work = async move |fs: Arc<Fs>| {
             if let Some(size) = size {
                 let open = fh.and_then(|fh| fs.handles.get(fh).ok());
+                // A truncate by name needs what an open for writing does.
+                let how = Opening { flags: libc::O_WRONLY, drop_setid: false, sets_size: true };
+                let _opened =
+                    if open.is_none() { Some(fs.open_as(caller, ino, how).await?) } else { None };
                 if open.is_none() || fs.sizes.admit_truncate(caller, ino, size).await? {
                     let file = open.as_ref().and_then(|open| open.file().ok());
                     fs.truncate(ino, file, size, kill_suid_gid).await?;
+                }
+                if fs.drops_setid(caller, kill_suid_gid) {
+                    fs.clear_setgid(caller, fs.client.last_attr(ino)).await?;
                 }
                 if set == nothing {
                     return fs.sizes.overriding(fs.client.getattr(ino).await?.attr).await;
@@ -183,7 +192,7 @@ impl Filesystem for Dispatcher {
         self.0.serve(
             req,
             reply,
-            async move |fs| fs.client.identity(ino).await,
+            async move |fs| fs.client.identity(ino).await.or_else(|error| fs.removed(ino, error)),
             |_, reply, attr| match attr.body {
                 Body::Symlink(target) => reply.data(&target),
                 _ => reply.fail(&FsError::Invalid),
@@ -286,8 +295,9 @@ impl Filesystem for Dispatcher {
         let locks = Locks::Names(self.0.numbering.ino(parent));
         let (ino, place) = (self.0.numbering.ino(ino), self.0.numbering.place(parent, name));
         self.0.kernel.directory_locked(self.0.numbering.ino(parent));
+        let caller = Caller::of(req);
         let work =
-            async move |fs: Arc<Fs>| fs.sizes.overriding(fs.client.link(ino, place?).await?).await;
+            async move |fs: Arc<Fs>| fs.sizes.overriding(fs.link(caller, ino, place?).await?).await;
         self.0.serve_locked(locks, req, reply, work, |fs, reply, attr| {
             reply.entry(&Duration::ZERO, &fs.show_once(attr, Route::Link), GENERATION);
         });
@@ -322,7 +332,8 @@ impl Filesystem for Dispatcher {
         let (caller, numbering) = (Caller::of(req), self.0.numbering);
         let (from, to) = (numbering.place(parent, name), numbering.place(new_parent, new_name));
         let work = async move |fs: Arc<Fs>| {
-            fs.rename(caller, Rename { from: from?, to: to?, mode, user: None }).await
+            fs.rename(caller, Rename { from: from?, to: to?, mode, caller: Default::default() })
+                .await
         };
         self.0.serve_locked(locks, req, reply, work, done);
     }
@@ -337,11 +348,12 @@ impl Filesystem for Dispatcher {
     ) {
         let Some(reply) = self.0.probe_open(req, reply) else { return };
         let (ino, how) = (self.0.numbering.ino(ino), self.opening(req, flags.0, kill_suid_gid));
-        let how = Opening { creates: false, ..how };
+        let how = Opening { sets_size: false, ..how };
+        let caller = Caller::of(req);
         self.0.serve(
             req,
             reply,
-            async move |fs| fs.open(ino, how).await,
+            async move |fs| fs.open_as(caller, ino, how).await,
             |fs, reply, opened| {
                 let (handle, flags) = opened.hand_over(fs);
                 reply.opened(handle, flags);
@@ -403,7 +415,12 @@ impl Filesystem for Dispatcher {
         let work = async move |fs: Arc<Fs>| {
             let open = fs.handles.get(fh)?;
             let request = |data| WriteRequest { id, offset, data, kind, flags: flags.0 };
-            fs.with_payload(payload, |data| fs.write(caller, &open, request(data))).await
+            let written =
+                fs.with_payload(payload, |data| fs.write(caller, &open, request(data))).await?;
+            if fs.drops_setid(caller, kind.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID)) {
+                fs.clear_setgid(caller, open.file()?.attr_if_setgid()).await?;
+            }
+            Ok(written)
         };
         self.0.serve_when(
             begin,
@@ -530,13 +547,10 @@ impl Filesystem for Dispatcher {
     fn fsyncdir(&self, req: &Request, dir: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
         let locks = Locks::Inode(self.0.numbering.ino(dir));
         let dir = self.0.numbering.ino(dir);
-        self.0.serve_locked(
-            locks,
-            req,
-            reply,
-            async move |fs| fs.client.sync_directory(dir).await,
-            done,
-        );
+        let work = async move |fs: Arc<Fs>| {
+            fs.client.sync_directory(dir).await.or_else(|error| fs.removed(dir, error).map(drop))
+        };
+        self.0.serve_locked(locks, req, reply, work, done);
     }
 
     fn statfs(&self, req: &Request, _: INodeNo, reply: ReplyStatfs) {
@@ -583,12 +597,16 @@ impl Filesystem for Dispatcher {
     fn getxattr(&self, req: &Request, ino: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
         let locks = Locks::Inode(self.0.numbering.ino(ino));
         let (ino, name) = (self.0.numbering.ino(ino), name.as_bytes().to_vec());
+        let work = async move |fs: Arc<Fs>| fs.get_xattr(ino, &name).await;
         self.0.serve_locked(
             locks,
             req,
             reply,
-            async move |fs| fs.get_xattr(ino, &name).await,
-            sized(size),
+            work,
+            move |fs, reply, (value, _hold)| match value {
+                Some(value) => sized(size)(fs, reply, value),
+                None => reply.fail(&FsError::NoAttribute),
+            },
         );
     }
 
@@ -698,16 +716,15 @@ impl Filesystem for Dispatcher {
     ) {
         let locks = Locks::Inode(self.0.numbering.ino(ino));
         let (caller, range) = (Caller::of(req), offset..offset.saturating_add(length));
-        self.0.serve_locked(
-            locks,
-            req,
-            reply,
-            async move |fs| fs.allocate(caller, &*fs.handles.get(fh)?, range, mode).await,
-            |_, reply, writing| {
-                writing.succeed();
-                reply.ok();
-            },
-        );
+        let work = async move |fs: Arc<Fs>| {
+            let open = fs.handles.get(fh)?;
+            let writing = fs.allocate(caller, &open, range, mode).await?;
+            fs.clear_setgid(caller, open.file()?.attr_if_setgid()).await.map(|()| writing)
+        };
+        self.0.serve_locked(locks, req, reply, work, |_, reply, writing| {
+            writing.succeed();
+            reply.ok();
+        });
     }
 
     fn lseek(
@@ -748,7 +765,8 @@ impl Filesystem for Dispatcher {
         let caller = Caller::of(req);
         let work = async move |fs: Arc<Fs>| {
             let (from, to) = (fs.handles.get(from)?, fs.handles.get(to)?);
-            fs.copy(caller, (&from, from_offset), (&to, to_offset), length).await
+            let copied = fs.copy(caller, (&from, from_offset), (&to, to_offset), length).await?;
+            fs.clear_setgid(caller, to.file()?.attr_if_setgid()).await.map(|()| copied)
         };
         self.0.serve_locked(locks, req, reply, work, |_, reply, (copied, writing)| {
             writing.succeed();

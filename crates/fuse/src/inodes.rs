@@ -1,16 +1,32 @@
 //! The requests on names and attributes that take more than one client call.
 
+use std::future::ready;
 use std::sync::Arc;
 
-use plait_client::Described;
+use fuser::Version;
+use plait_client::{Above, Described, Hold};
 use plait_proto::acl::{self, ACCESS_XATTR, DEFAULT_XATTR};
-use plait_proto::change::{Make, New, Place, Rename, RenameMode, SetAttr, SetXattr};
+use plait_proto::change::{Make, Place, Remove, Rename, RenameMode, SetAttr, SetXattr};
 use plait_proto::cluster::Space;
-use plait_proto::{Attr, FsError, FsResult, Ino, Kind, SETGID};
+use plait_proto::rights::{self, Capability};
+use plait_proto::{Attr, FsError, FsResult, Ino, Kind, LayoutPlan, SETGID, Use};
 
 use crate::Fs;
-use crate::caller::{Caller, Capability};
+use crate::caller::Caller;
 use crate::io::{Opened, Opening};
+use crate::rights::{Scope, credentials};
+
+/// Older kernels let a user ask for a setgid file of a group that only the directory has.
+const STRIPS_SETGID: Version = Version(7, 37);
+
+/// The rights that an open needs.
+fn rights_for(how: Opening) -> u16 {
+    if how.usage() == Use::Running {
+        return acl::EXECUTE;
+    }
+    let wanted = [(how.reads(), acl::READ), (how.changes(), acl::WRITE)];
+    wanted.iter().filter(|(on, _)| *on).map(|(_, bit)| bit).sum()
+}
 
 /// The namespaces that mean something here. The kernel checks who may use which.
 fn check_xattr_name(name: &[u8]) -> FsResult<()> {
@@ -25,47 +41,51 @@ fn check_xattr_name(name: &[u8]) -> FsResult<()> {
 
 impl Fs {
     pub(crate) async fn lookup(self: &Arc<Self>, place: Place) -> FsResult<Described> {
-        let found = self.sizes.catch_up(self.client.lookup(place.clone()).await?).await;
+        let found = self.client.lookup(place.clone()).await;
+        let found = self.unless_removed(&[place.dir], found).await?;
+        let found = self.sizes.catch_up(found).await;
         if found.attr.dir().is_some() {
             self.showing_directory(found.attr.ino, &place).await;
         }
         Ok(found)
     }
 
-    /// Before Linux 6.0 the kernel lets a user ask for a setgid file of a group that they would
-    /// only inherit from the directory.
-    async fn check_setgid(&self, caller: Caller, make: &mut Make) -> FsResult<()> {
-        if make.mode & SETGID != 0 && make.mode & 0o010 != 0 && make.what != New::Directory {
-            let dir = self.client.identity(make.dir).await?;
-            if dir.mode & SETGID != 0 && !caller.may_keep_setgid(&dir) {
-                make.mode &= !SETGID;
+    async fn make_as(&self, process: Caller, make: &Make) -> FsResult<Attr> {
+        let dir = [make.dir];
+        let scope = match make.name {
+            _ if make.mode & SETGID != 0 && self.kernel.abi.get() < Some(&STRIPS_SETGID) => {
+                Scope::default()
             }
-        }
-        Ok(())
+            Some(_) => Scope::locked(&dir),
+            None => Scope::unlocked(&dir),
+        };
+        let change = |caller| self.client.make(Make { caller, ..make.clone() });
+        self.unless_removed(&dir, self.as_caller(process, scope, change).await).await
     }
 
-    pub(crate) async fn make(self: &Arc<Self>, caller: Caller, mut make: Make) -> FsResult<Attr> {
-        self.check_setgid(caller, &mut make).await?;
-        let place = make.name.clone().map(|name| Place { dir: make.dir, name });
-        let attr = self.client.make(make).await?;
+    pub(crate) async fn make(self: &Arc<Self>, process: Caller, make: Make) -> FsResult<Attr> {
+        let attr = self.make_as(process, &make).await?;
+        let place = make.name.map(|name| Place { dir: make.dir, name });
         if let Some(place) = place.filter(|_| attr.dir().is_some()) {
             self.showing_directory(attr.ino, &place).await;
         }
         Ok(attr)
     }
 
-    /// Runs a removal or a rename as the caller, whom a sticky directory may or may not bind.
-    pub(crate) async fn as_user<F: Future<Output = FsResult<()>>>(
-        caller: Caller,
-        change: impl Fn(Option<u32>) -> F,
-    ) -> FsResult<()> {
-        match change(Some(caller.uid).filter(|uid| *uid != 0)).await {
-            Err(FsError::NotPermitted) if caller.has(Capability::Fowner) => change(None).await,
-            result => result,
-        }
+    pub(crate) async fn link(&self, process: Caller, ino: Ino, place: Place) -> FsResult<Attr> {
+        let scope = Scope { locked: &[place.dir], unlocked: &[ino], removed: &[] };
+        let change = |caller| self.client.link(caller, ino, place.clone());
+        self.unless_removed(&[place.dir, ino], self.as_caller(process, scope, change).await).await
     }
 
-    pub(crate) async fn rename(&self, caller: Caller, rename: Rename) -> FsResult<()> {
+    pub(crate) async fn remove(&self, process: Caller, remove: Remove) -> FsResult<()> {
+        let dir = [remove.place.dir];
+        let scope = Scope { removed: &[&remove.place], ..Scope::locked(&dir) };
+        let change = |caller| self.client.remove(Remove { caller, ..remove.clone() });
+        self.unless_removed(&dir, self.as_caller(process, scope, change).await).await
+    }
+
+    pub(crate) async fn rename(&self, process: Caller, rename: Rename) -> FsResult<()> {
         let (from, to) = (rename.from.dir, rename.to.dir);
         self.kernel.directory_locked(from);
         self.kernel.directory_locked(to);
@@ -76,20 +96,24 @@ impl Fs {
                 self.kernel.outlast_names(to).await;
             }
         }
-        Self::as_user(caller, |user| self.client.rename(Rename { user, ..rename.clone() })).await?;
+        let places = [&rename.from, &rename.to];
+        let moved = Vec::from_iter(places.iter().filter_map(|at| self.moves.directory_at(at)));
+        let dirs = &[from, to][usize::from(from == to)..];
+        let scope = Scope { locked: dirs, unlocked: &moved, removed: &places };
+        let change = |caller| self.client.rename(Rename { caller, ..rename.clone() });
+        self.unless_removed(dirs, self.as_caller(process, scope, change).await).await?;
         self.moves.renamed(&rename);
         Ok(())
     }
 
     pub(crate) async fn create(
         &self,
-        caller: Caller,
-        mut make: Make,
+        process: Caller,
+        make: Make,
         how: Opening,
     ) -> FsResult<(Attr, Opened)> {
-        self.check_setgid(caller, &mut make).await?;
         loop {
-            let error = match self.client.make(make.clone()).await {
+            let error = match self.make_as(process, &make).await {
                 Ok(attr) => {
                     let opened = self.open(attr.ino, how.without_truncation()).await?;
                     return Ok((attr, opened));
@@ -109,14 +133,13 @@ impl Fs {
             // The kernel answers this by walking the path again, which follows a symlink, and
             // applies its own rules for other people's files in sticky directories.
             if attr.kind() != Kind::File
-                || (attr.uid != caller.uid && self.is_sticky(make.dir).await?)
+                || (attr.uid != process.uid && self.is_sticky(make.dir).await?)
             {
                 return Err(FsError::Stale);
             }
-            let wanted = [(how.reads(), acl::READ), (how.changes(), acl::WRITE)];
-            if !caller.may(&attr, wanted.iter().filter(|(on, _)| *on).map(|(_, bit)| bit).sum()) {
-                return Err(FsError::AccessDenied);
-            }
+            // It also knows the rights of a caller whom `/proc` does not show.
+            let check = |caller: rights::Caller| ready(caller.check_access(&attr, rights_for(how)));
+            Box::pin(self.as_caller(process, Scope::unlocked(&[make.dir]), check)).await?;
             let opened = self.open(attr.ino, how).await?;
             return Ok((self.client.getattr(attr.ino).await?.attr, opened));
         }
@@ -126,33 +149,93 @@ impl Fs {
         Ok(self.client.identity(dir).await?.mode & plait_proto::STICKY != 0)
     }
 
-    pub(crate) async fn set_attr(&self, caller: Caller, mut set: SetAttr) -> FsResult<Attr> {
+    /// Opens a file, and checks the caller's right to it again: the kernel goes on with the mode
+    /// that it had when it has discarded a reply.
+    pub(crate) async fn open_as(
+        &self,
+        process: Caller,
+        ino: Ino,
+        how: Opening,
+    ) -> FsResult<Opened> {
+        let opened = self.open(ino, how).await?;
+        if let Some(attr) = self.client.last_attr(ino) {
+            let check = |caller: rights::Caller| ready(caller.check_access(&attr, rights_for(how)));
+            self.as_caller(process, Scope::unlocked(&[ino]), check).await?;
+        }
+        Ok(opened)
+    }
+
+    pub(crate) async fn set_attr(&self, process: Caller, mut set: SetAttr) -> FsResult<Attr> {
+        let ino = set.ino;
         // This is how `chown(-1, -1)` arrives, and the kernel has checked nothing.
-        if set == (SetAttr { ino: set.ino, ..SetAttr::default() }) {
-            let attr = self.client.identity(set.ino).await?;
+        if set == (SetAttr { ino, ..SetAttr::default() }) {
+            let attr = self.client.identity(ino).await.or_else(|error| self.removed(ino, error))?;
             set.drop_setid =
-                attr.kind() != Kind::Directory && caller.uid == attr.uid && caller.uid != 0;
+                attr.kind() != Kind::Directory && process.uid == attr.uid && process.uid != 0;
         }
-        self.client.setattr(set).await
+        let set = &set;
+        let change = |caller| async move {
+            let set = SetAttr { caller, ..set.clone() };
+            self.client.setattr(set.clone()).await.or_else(|error| {
+                let mut attr = self.removed(ino, error)?;
+                set.apply(&mut attr, plait_host::wall_clock().into()).map(|()| attr)
+            })
+        };
+        self.as_caller(process, Scope::locked(&[ino]), change).await
     }
 
-    pub(crate) async fn set_xattr(&self, caller: Caller, mut set: SetXattr) -> FsResult<()> {
+    pub(crate) async fn set_layout(
+        &self,
+        process: Caller,
+        ino: Ino,
+        plan: Option<LayoutPlan>,
+    ) -> FsResult<()> {
+        let change = |caller| self.client.set_layout(caller, ino, plan.clone());
+        self.as_caller(process, Scope::default(), change).await
+    }
+
+    pub(crate) async fn set_xattr(&self, process: Caller, set: SetXattr) -> FsResult<()> {
         check_xattr_name(&set.name)?;
-        if set.name == ACCESS_XATTR {
-            let attr = self.client.identity(set.ino).await?;
-            set.drop_setgid = attr.mode & SETGID != 0 && !caller.may_keep_setgid(&attr);
-        }
-        self.client.setxattr(set).await
+        let change = |caller| self.client.setxattr(SetXattr { caller, ..set.clone() });
+        self.as_caller(process, Scope::locked(&[set.ino]), change).await
     }
 
-    pub(crate) async fn get_xattr(&self, ino: Ino, name: &[u8]) -> FsResult<Vec<u8>> {
+    /// The reply must be sent before the hold is dropped.
+    pub(crate) async fn get_xattr(
+        &self,
+        ino: Ino,
+        name: &[u8],
+    ) -> FsResult<(Option<Vec<u8>>, Option<Hold>)> {
         check_xattr_name(name)?;
-        self.client.getxattr(ino, name).await
+        if ![ACCESS_XATTR, DEFAULT_XATTR].contains(&name) {
+            return match self.client.getxattr(ino, name).await {
+                Ok(value) => Ok((Some(value), None)),
+                Err(error) => self.removed(ino, error).map(|_| (None, None)),
+            };
+        }
+        let found = self.client.held_identity(ino).await;
+        let (attr, hold) =
+            found.or_else(|error| self.removed(ino, error).map(|attr| (attr, None)))?;
+        self.kernel.residents.show(&attr);
+        match &hold {
+            Some(hold) => self.kernel.showing_acl(ino, hold),
+            // An invalidation during the request makes the kernel use this ACL only once.
+            None => self.kernel.attr_changed(ino),
+        }
+        let acl = match name {
+            ACCESS_XATTR => attr.acl.as_ref(),
+            _ => attr.dir().and_then(|dir| dir.default_acl.as_ref()),
+        };
+        Ok((acl.map(|acl| acl.to_xattr()), hold))
     }
 
-    pub(crate) async fn list_xattrs(&self, caller: Caller, ino: Ino) -> FsResult<Vec<u8>> {
-        let mut names = self.client.listxattr(ino).await?;
-        names.retain(|name| !name.starts_with(b"trusted.") || caller.has(Capability::SysAdmin));
+    pub(crate) async fn list_xattrs(&self, process: Caller, ino: Ino) -> FsResult<Vec<u8>> {
+        let names = self.client.listxattr(ino).await;
+        let mut names = names.or_else(|error| self.removed(ino, error).map(|_| Vec::new()))?;
+        let is_trusted = |name: &Vec<u8>| name.starts_with(b"trusted.");
+        if names.iter().any(is_trusted) && !credentials(process).has(Capability::SysAdmin) {
+            names.retain(|name| !is_trusted(name));
+        }
         Ok(names.into_iter().flat_map(|name| name.into_iter().chain([0])).collect())
     }
 

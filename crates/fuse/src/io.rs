@@ -29,8 +29,8 @@ const WHOLE_FILE: Range<u64> = 0..MAX_FILE_BYTES;
 pub(crate) struct Opening {
     pub flags: i32,
     pub drop_setid: bool,
-    /// The request is a create, so its reply gives the kernel the file's attributes.
-    pub creates: bool,
+    /// The request is a create or a truncate, whose reply gives the kernel the file's size.
+    pub sets_size: bool,
 }
 
 impl Opening {
@@ -59,7 +59,11 @@ impl Opening {
     }
 
     pub(crate) fn usage(self) -> Use {
-        if self.writes() { Use::Writing } else { Use::Reading }
+        match self.writes() {
+            true => Use::Writing,
+            false if self.has(OPEN_FOR_EXEC) => Use::Running,
+            false => Use::Reading,
+        }
     }
 }
 
@@ -117,7 +121,7 @@ impl Fs {
             how.has(OPEN_FOR_EXEC) || (self.page_cache && how.reads() && !how.has(libc::O_APPEND));
         let is_exact = cached || how.has(libc::O_APPEND);
         let watching = self.sizes.watch(ino, if is_exact { Need::Exact } else { Need::AtLeast });
-        let file = self.client.open(ino, how.writes()).await?;
+        let file = self.client.open_for(ino, how.usage()).await?;
         if cached && !how.has(libc::O_NOATIME) {
             // Its reads may never reach us.
             self.client.touch(&file);
@@ -125,7 +129,7 @@ impl Fs {
         }
         let client = self.client.clone();
         let mut opened = Opened { client, file: Some(file), cached, watching: None };
-        match how.creates {
+        match how.sets_size {
             true => self.sizes.created(&watching).await?,
             false => self.sizes.opened(&watching).await?,
         }
@@ -313,7 +317,8 @@ impl Fs {
         };
         let file = open.file()?;
         let mut writing = self.sizes.writing(file.ino());
-        self.client.allocate(file, range.clone(), how, caller.uid != 0).await?;
+        let drop_setid = self.lacks_fsetid(caller, file).await?;
+        self.client.allocate(file, range.clone(), how, drop_setid).await?;
         if how.zero {
             self.kernel.bypassing(file.ino(), range.clone()).await;
         }
@@ -333,6 +338,7 @@ impl Fs {
     ) -> FsResult<(u32, Writing)> {
         let (target, length) = (to.file()?, length.min(MAX_COPY_BYTES));
         let mut writing = self.sizes.writing(target.ino());
+        let drop_setid = self.lacks_fsetid(caller, target).await?;
         let mut copied = 0;
         while copied < length {
             let step = async {
@@ -343,8 +349,7 @@ impl Fs {
                 );
                 let (at, bytes) = (to_offset + copied, data.len() as u64);
                 if bytes > 0 {
-                    let hold =
-                        self.client.hold_to_write(target, Writer::Plain, caller.uid != 0).await?;
+                    let hold = self.client.hold_to_write(target, Writer::Plain, drop_setid).await?;
                     self.client.write(target, &hold, Position::At(at), data, false).await?;
                 }
                 self.kernel.bypassing(target.ino(), at..at + bytes).await;

@@ -139,6 +139,12 @@ impl Kernel {
         *lifetime
     }
 
+    /// The kernel keeps an ACL whatever the attributes' lifetime, so a recall must drop it. The
+    /// hold must last until the reply has been sent.
+    pub(crate) fn showing_acl(&self, ino: Ino, _: &Hold) {
+        self.shard(ino).entry(ino).or_default().attrs = true;
+    }
+
     pub(crate) fn park(&self, ino: Ino, range: Range<u64>) -> Parked<'_> {
         let range = pages_touched(range);
         self.shard(ino).entry(ino).or_default().parked.push(range.clone());

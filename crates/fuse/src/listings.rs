@@ -23,7 +23,8 @@ impl Fs {
         after: Cookie,
     ) -> FsResult<Entries> {
         self.kernel.handle_returned(dir, handle);
-        self.client.readdir(self.handles.get(handle)?.dir()?, after).await
+        let page = self.client.readdir(self.handles.get(handle)?.dir()?, after).await;
+        self.unless_removed(&[dir], page).await
     }
 
     pub(crate) fn list_with_inodes(

@@ -66,6 +66,11 @@ impl Moves {
         Self { places: Mutex::new(places), dropping: watch::Sender::new(0) }
     }
 
+    /// The directory that the kernel believes to be at `place`.
+    pub(crate) fn directory_at(&self, place: &Place) -> Option<Ino> {
+        self.places.lock().at.get(place).copied()
+    }
+
     pub(crate) fn forgotten(&self, ino: Ino) {
         self.places.lock().forget(ino);
     }

@@ -1,36 +1,133 @@
-//! Which inodes the kernel has, or is about to get: its own count of lookups, kept on our side.
+//! Which inodes the kernel has, or is about to get, and what it was last told of who may use them.
 
 use std::collections::hash_map::Entry;
+use std::time::Instant;
 
 use plait_host::Sharded;
-use plait_proto::Ino;
+use plait_proto::rights::{Access, Checked};
+use plait_proto::{Attr, Ino};
 use rustc_hash::FxHashMap;
 
-/// Bounded by the kernel's inode cache, which takes forty times as much for each.
+use crate::shown::MARGIN;
+
+/// Why a check by the kernel may have relied on an earlier [`Access`] than the last.
 #[derive(Default)]
-pub(crate) struct Residents(Sharded<FxHashMap<Ino, u64>>);
+struct Doubt {
+    /// When the last one was first shown. The check may have come just before that.
+    changed: Option<Instant>,
+    /// Another node changed the owner. The kernel may have discarded the reply that said so, and
+    /// does not ask again before a `fchmod`, so no time settles this.
+    owner: bool,
+}
+
+#[derive(Default)]
+struct Resident {
+    /// The kernel's own count.
+    lookups: u64,
+    access: Option<Access>,
+    doubt: Option<Box<Doubt>>,
+    /// Of what is not a regular file, for [`removed`](crate::removed).
+    attr: Option<Box<Attr>>,
+}
+
+impl Resident {
+    fn show(&mut self, attr: &Attr) {
+        if !self.access.as_ref().is_some_and(|access| access.is_of(attr))
+            && let Some(old) = self.access.replace(Access::of(attr))
+        {
+            let doubt = self.doubt.get_or_insert_default();
+            doubt.changed = Some(Instant::now());
+            doubt.owner |= (old.uid, old.gid) != (attr.uid, attr.gid);
+        }
+        match &mut self.attr {
+            Some(kept) => (**kept).clone_from(attr),
+            None => self.attr = attr.file().is_none().then(|| Box::new(attr.clone())),
+        }
+    }
+}
+
+/// How sure we must be that the kernel's check relied on what it was last told.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Certainty {
+    Sure,
+    /// As `Sure`, for a request that holds the inode's lock: later checks come after its reply.
+    SureUnderLock,
+    /// For a process with this user, of which nothing more can be learned.
+    Likely(u32),
+}
+
+/// Bounded by the kernel's inode cache, which takes several times as much for each.
+#[derive(Default)]
+pub(crate) struct Residents(Sharded<FxHashMap<Ino, Resident>>);
 
 impl Residents {
-    /// Comes before every reply that names an inode to the kernel.
+    /// Comes before every reply that names an inode to the kernel without its attributes.
     pub(crate) fn give(&self, ino: Ino) {
-        *self.0.lock(ino.0).entry(ino).or_default() += 1;
+        self.0.lock(ino.0).entry(ino).or_default().lookups += 1;
+    }
+
+    /// Comes before every reply that names an inode to the kernel with them.
+    pub(crate) fn give_attr(&self, attr: &Attr) {
+        let mut shard = self.0.lock(attr.ino.0);
+        let resident = shard.entry(attr.ino).or_default();
+        resident.lookups += 1;
+        resident.show(attr);
+    }
+
+    /// Comes before every other reply that has attributes or an ACL.
+    pub(crate) fn show(&self, attr: &Attr) {
+        self.0.lock(attr.ino.0).entry(attr.ino).or_default().show(attr);
+    }
+
+    /// As `show`, for the reply to a SETATTR, which the kernel never discards.
+    pub(crate) fn show_set(&self, attr: &Attr) {
+        let mut shard = self.0.lock(attr.ino.0);
+        let resident = shard.entry(attr.ino).or_default();
+        resident.show(attr);
+        resident.doubt = None;
+    }
+
+    /// Adds what the kernel's check of `ino` relied on, as far as that is known.
+    pub(crate) fn add_checked(&self, ino: Ino, certainty: Certainty, all: &mut Vec<Checked>) {
+        let mut shard = self.0.lock(ino.0);
+        let Some(Resident { access: Some(access), doubt, .. }) = shard.get_mut(&ino) else {
+            return;
+        };
+        let same_owner = doubt.as_ref().is_none_or(|doubt| !doubt.owner);
+        let changed = doubt.as_mut().and_then(|doubt| match certainty {
+            Certainty::Sure => doubt.changed,
+            Certainty::SureUnderLock => doubt.changed.take(),
+            Certainty::Likely(_) => None,
+        });
+        if same_owner || certainty == Certainty::Likely(access.uid) {
+            all.push(Checked::Owner { ino, uid: access.uid, gid: access.gid });
+        }
+        if changed.is_none_or(|changed| changed.elapsed() > MARGIN) {
+            all.push(Checked::Access(ino, access.clone()));
+        }
+    }
+
+    /// The last attributes shown, unless it is a regular file.
+    pub(crate) fn attr(&self, ino: Ino) -> Option<Attr> {
+        self.0.lock(ino.0).get(&ino)?.attr.as_deref().cloned()
     }
 
     /// Says whether that was the last of it.
     pub(crate) fn forget(&self, ino: Ino, lookups: u64) -> bool {
         let mut shard = self.0.lock(ino.0);
-        let Entry::Occupied(mut count) = shard.entry(ino) else { return true };
-        *count.get_mut() = count.get().saturating_sub(lookups);
-        let gone = *count.get() == 0;
+        let Entry::Occupied(mut resident) = shard.entry(ino) else { return true };
+        let count = &mut resident.get_mut().lookups;
+        *count = count.saturating_sub(lookups);
+        let gone = *count == 0;
         if gone {
-            count.remove();
+            resident.remove();
         }
         gone
     }
 
     /// Whether the only reply that names the inode is the one that is about to be sent.
     pub(crate) fn is_new(&self, ino: Ino) -> bool {
-        self.0.lock(ino.0).get(&ino) == Some(&1)
+        self.0.lock(ino.0).get(&ino).is_some_and(|resident| resident.lookups == 1)
     }
 
     pub(crate) fn has(&self, ino: Ino) -> bool {

@@ -4,12 +4,11 @@ use std::sync::Arc;
 
 use plait_proto::acl::{ACCESS_XATTR, Acl, DEFAULT_XATTR};
 use plait_proto::change::{
-    CAPABILITY_XATTR, MAX_XATTR_NAME_BYTES, MAX_XATTR_VALUE_BYTES, SetAttr, SetTime, SetXattr,
+    CAPABILITY_XATTR, MAX_XATTR_NAME_BYTES, MAX_XATTR_VALUE_BYTES, SetAttr, SetXattr,
 };
 use plait_proto::quota::{Account, Class};
-use plait_proto::{
-    Attr, Body, FsError, FsResult, Ino, Kind, LayoutError, LayoutPlan, Lease, SETGID,
-};
+use plait_proto::rights::Caller;
+use plait_proto::{Attr, Body, FsError, FsResult, Ino, LayoutError, LayoutPlan, Lease};
 
 use crate::leases::Need;
 use crate::records::Xattr;
@@ -29,6 +28,8 @@ fn xattr_cost(name: &[u8], value: &[u8]) -> u32 {
 impl Context<'_> {
     pub(crate) fn set_attr(&mut self, txn: &mut Txn, set: &SetAttr) -> Step<()> {
         let mut inode = self.inode(set.ino)?;
+        // Before anyone is recalled for it.
+        set.check(&inode.attr)?;
         // Only root can give a file away, and root may pass a limit.
         let same_user = set.uid.is_none_or(|uid| uid == inode.attr.uid);
         if let Some(id) = set.gid.filter(|gid| same_user && *gid != inode.attr.gid) {
@@ -45,31 +46,10 @@ impl Context<'_> {
             self.admit_change([set.ino])?;
         }
         let attr = &mut inode.attr;
-        let chown = (set.uid.is_some() || set.gid.is_some()) && attr.kind() != Kind::Directory;
-        if chown || set.drop_setid {
-            attr.mode = attr.unprivileged_mode();
-        }
-        if (chown || set.drop_capability) && attr.has_capability {
+        if (set.is_chown_of(attr) || set.drop_capability) && attr.has_capability {
             self.put_xattr(txn, attr, CAPABILITY_XATTR, None, None)?;
         }
-        if let Some(mode) = set.mode {
-            attr.mode = mode & 0o7777;
-            attr.acl.iter_mut().for_each(|acl| acl.set_mode(mode));
-        }
-        attr.uid = set.uid.unwrap_or(attr.uid);
-        attr.gid = set.gid.unwrap_or(attr.gid);
-        let resolve = |time| if let SetTime::To(time) = time { time } else { self.time() };
-        if let Some(atime) = set.atime {
-            attr.atime = resolve(atime);
-            attr.read = self.time().after(attr.read);
-        }
-        if let Some(mtime) = set.mtime {
-            attr.mtime = resolve(mtime);
-            if let Some(file) = attr.file_mut() {
-                file.written = self.time().after(file.written);
-            }
-        }
-        attr.ctime = self.time();
+        set.apply(attr, self.time())?;
         txn.update(inode);
         Ok(())
     }
@@ -77,13 +57,14 @@ impl Context<'_> {
     pub(crate) fn set_xattr(&mut self, txn: &mut Txn, set: &SetXattr) -> Step<()> {
         let mut inode = self.inode(set.ino)?;
         let attr = &mut inode.attr;
+        set.check(attr)?;
         let value = set.value.as_deref();
         match &set.name[..] {
             ACCESS_XATTR => {
                 let acl = Acl::parse(value.unwrap_or_default())?;
                 if let Some(acl) = &acl {
-                    let dropped = if set.drop_setgid { SETGID } else { 0 };
-                    attr.mode = attr.mode & !0o777 & !dropped | acl.mode();
+                    let mode = attr.mode & !0o777 | acl.mode();
+                    attr.mode = set.caller.limit_setgid(mode, attr, attr.gid)?;
                 }
                 attr.acl = acl.filter(Acl::is_extended);
             }
@@ -144,8 +125,13 @@ impl Context<'_> {
         txn: &mut Txn,
         ino: Ino,
         plan: &Option<LayoutPlan>,
+        caller: &Caller,
     ) -> Step<()> {
         let mut inode = self.inode(ino)?;
+        // The right to set a file's layout is a descriptor that is open for writing.
+        if inode.attr.file().is_none() {
+            caller.check_owner(&inode.attr)?;
+        }
         plan.iter().try_for_each(|plan| self.mds.targets.read().placement.check(plan))?;
         self.admit_change([ino])?;
         if inode.attr.file().is_some() {

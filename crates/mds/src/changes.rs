@@ -87,12 +87,14 @@ impl Context<'_> {
     fn apply(&mut self, txn: &mut Txn, op: &Op, payload: &[u8]) -> Step<Vec<Ino>> {
         match op {
             Op::Make(make) => self.make(txn, make),
-            Op::Link { ino, place } => self.link(txn, *ino, place),
+            Op::Link { ino, place, caller } => self.link(txn, *ino, place, caller),
             Op::Remove(remove) => self.remove(txn, remove),
             Op::Rename(rename) => self.rename(txn, rename),
             Op::SetAttr(set) => self.set_attr(txn, set).map(|()| vec![set.ino]),
             Op::SetXattr(set) => self.set_xattr(txn, set).map(|()| vec![set.ino]),
-            Op::SetLayout { ino, plan } => self.set_layout(txn, *ino, plan).map(|()| vec![*ino]),
+            Op::SetLayout { ino, plan, caller } => {
+                self.set_layout(txn, *ino, plan, caller).map(|()| vec![*ino])
+            }
             Op::Commit(commit) => {
                 self.commit_writes(txn, commit, payload).map(|()| vec![commit.ino])
             }

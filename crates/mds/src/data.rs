@@ -34,7 +34,7 @@ impl State<'_> {
                 let Some(mut inode) = txn.updated(ino).or_else(|| self.inode(ino).ok()) else {
                     continue;
                 };
-                if inode.attr.accessed(time) {
+                if inode.attr.accessed(time, plait_host::wall_clock().into()) {
                     txn.update(inode);
                     accessed.push((ino, time));
                 }
@@ -69,9 +69,10 @@ impl State<'_> {
 
 impl Context<'_> {
     fn acquire(&mut self, call: &Acquire) -> Step<(Acquired, Vec<u8>)> {
-        let Acquire { ino, open, write, must_cache, watch } = *call;
+        let Acquire { ino, open, opening, write, must_cache, watch } = *call;
         let session = self.session;
         self.file(ino)?;
+        self.leases(ino).check_opening(session, ino, opening)?;
         let held = self.own_lease(ino);
         let lease = match self.leases(ino).choose(session, ino, write, open) {
             // A request that crossed the grant of a better lease keeps it.
@@ -111,7 +112,8 @@ impl Context<'_> {
         let audience = self.leases(ino).audience(session, ino);
         let exact = lease == Lease::Read;
         let entry = Entry { attr: inode.attr, stamp, grant, exact };
-        Ok((Acquired { entry, epoch: self.sessions.pass.epoch, audience }, data))
+        let other_writers = self.leases(ino).has_other_writers(session, ino);
+        Ok((Acquired { entry, epoch: self.sessions.pass.epoch, audience, other_writers }, data))
     }
 
     fn writable_file(&mut self, ino: Ino) -> Step<Inode> {
@@ -151,8 +153,9 @@ impl Context<'_> {
         let file = inode.attr.file().ok_or(FsError::Invalid)?;
         let layout = file.layout.clone();
         // Under Direct the file's last time may be another node's, whose clock may be ahead.
-        let time = if direct { commit.time.after(file.written) } else { commit.time };
-        inode.attr.wrote(commit.size, time);
+        let floor = file.written.credible(self.time());
+        let time = if direct { commit.time.after(floor) } else { commit.time };
+        inode.attr.wrote(commit.size, time, self.time());
         if let Some(objects) = inode.attr.objects_mut() {
             for (stripe, blocks) in &commit.blocks {
                 let part = layout.components().get(usize::from(stripe.component));
@@ -201,7 +204,7 @@ impl Context<'_> {
             inode.suspicion = Suspicion::None;
         }
         inode.attr.size = size;
-        inode.attr.wrote(size, time);
+        inode.attr.wrote(size, time, self.time());
         self.new_data_version(&mut inode)?;
         txn.update(inode);
         Ok(())

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use plait_host::Instant;
-use plait_proto::{Holding, Ino, Lease, SessionId, Stamp, Use};
+use plait_proto::{FsError, FsResult, Holding, Ino, Lease, SessionId, Stamp, Use};
 use rustc_hash::FxHashMap;
 
 pub(crate) use self::budget::Budget;
@@ -70,6 +70,7 @@ struct Slot {
     leased: u32,
     openers: u32,
     writers: u32,
+    runners: u32,
     safe_until: Option<Instant>,
     /// A holder of a Direct lease may believe that nobody watches the file's size.
     silent_writers: bool,
@@ -91,6 +92,7 @@ impl Slot {
         count(&mut self.leased, holder.lease.is_some());
         count(&mut self.openers, holder.open != Use::Closed);
         count(&mut self.writers, holder.open == Use::Writing);
+        count(&mut self.runners, holder.open == Use::Running);
     }
 }
 
@@ -159,14 +161,36 @@ impl Leases {
         let shared = self.slots.get(&ino).is_some_and(|slot| {
             let own = slot.holder(session).map_or(Use::Closed, |holder| holder.open);
             let other_openers = slot.openers > u32::from(own != Use::Closed);
-            let other_writers = slot.writers > u32::from(own == Use::Writing);
-            other_writers || (other_openers && (write || open == Use::Writing))
+            self.has_other_writers(session, ino)
+                || (other_openers && (write || open == Use::Writing))
         });
         match (shared, write) {
             (true, _) => Lease::Direct,
             (false, true) => Lease::Exclusive,
             (false, false) => Lease::Read,
         }
+    }
+
+    /// Whether a session other than this one has it open for `usage`, of which `all` is the count.
+    fn has_other(&self, session: SessionId, ino: Ino, usage: Use, all: fn(&Slot) -> u32) -> bool {
+        self.slots.get(&ino).is_some_and(|slot| {
+            all(slot) > u32::from(slot.holder(session).is_some_and(|own| own.open == usage))
+        })
+    }
+
+    pub(crate) fn has_other_writers(&self, session: SessionId, ino: Ino) -> bool {
+        self.has_other(session, ino, Use::Writing, |slot| slot.writers)
+    }
+
+    /// Keeps a file from running on one client while another has it open for writing. The leases
+    /// for those two conflict, so recalls reveal all such opens before either is granted.
+    pub(crate) fn check_opening(&self, session: SessionId, ino: Ino, opening: Use) -> FsResult<()> {
+        let is_busy = match opening {
+            Use::Writing => self.has_other(session, ino, Use::Running, |slot| slot.runners),
+            Use::Running => self.has_other_writers(session, ino),
+            Use::Closed | Use::Reading => false,
+        };
+        if is_busy { Err(FsError::TextBusy) } else { Ok(()) }
     }
 
     fn admit(

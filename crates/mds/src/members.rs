@@ -43,6 +43,7 @@ impl State<'_> {
         }
         activity.heard = Instant::now();
         Ok(Pulse {
+            time: plait_host::wall_clock().into(),
             epoch: self.sessions.pass.epoch,
             lease_budget: self.mds.budget.advice(),
             targets_version: targets.version,

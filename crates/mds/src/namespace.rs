@@ -1,15 +1,14 @@
 //! Changes to names: make, link, remove and rename.
-//!
-//! The client's kernel has checked permissions. What it could not know, because another node may
-//! have changed the name since, is checked here.
 
 use std::sync::{Arc, LazyLock};
 
+use plait_proto::acl::WRITE;
 use plait_proto::change::{Make, New, Place, Remove, Rename, RenameMode};
 use plait_proto::quota::{Account, Class, Ownership, Usage};
+use plait_proto::rights::Caller;
 use plait_proto::{
     Attr, Body, DirBody, FileBody, FsError, FsResult, Ino, Layout, LayoutPlan, MAX_SYMLINK_BYTES,
-    SETGID, STICKY, Stamp, Timestamp,
+    SETGID, Stamp, Timestamp,
 };
 
 use crate::records::{Dirent, Inode, Phase, Suspicion};
@@ -82,11 +81,6 @@ fn check_removable(child: &Inode, directory: bool) -> FsResult<()> {
         (Some(body), true) if body.entries > 0 => Err(FsError::NotEmpty),
         _ => Ok(()),
     }
-}
-
-fn check_sticky(dir: &Inode, child: &Inode, user: Option<u32>) -> FsResult<()> {
-    let stranger = user.is_some_and(|user| user != dir.attr.uid && user != child.attr.uid);
-    if dir.attr.mode & STICKY != 0 && stranger { Err(FsError::NotPermitted) } else { Ok(()) }
 }
 
 pub(crate) fn drop_link(mut child: Inode, time: Timestamp) -> Inode {
@@ -164,15 +158,20 @@ impl Context<'_> {
         let mut dir = self.living_directory(make.dir)?;
         let place = make.name.clone().map(|name| Place { dir: make.dir, name });
         place.as_ref().map_or_else(|| self.mds.room.check(), |place| self.check_vacant(place))?;
+        let caller = &make.caller;
+        caller.check_create(&dir.attr)?;
+        let asked = match make.what {
+            New::Directory => make.mode & 0o7777,
+            _ => caller.limit_new_mode(make.mode & 0o7777, &dir.attr)?,
+        };
         let inherits_group = dir.attr.mode & SETGID != 0;
-        let gid = if inherits_group { dir.attr.gid } else { make.gid };
-        let owner = Ownership { uid: make.uid, gid, project: dir.attr.project };
+        let gid = if inherits_group { dir.attr.gid } else { caller.gid };
+        let owner = Ownership { uid: caller.uid, gid, project: dir.attr.project };
         self.check_quota(&owner.accounts(), Usage { bytes: 0, files: 1 })?;
         self.admit_change(place.as_ref().map(|place| place.dir))?;
         let dir_body = dir.attr.dir().ok_or(FsError::NotDirectory)?;
         let ino = self.reach_new(make.dir)?;
         let body = self.new_body(dir_body, make)?;
-        let asked = make.mode & 0o7777;
         let (mut mode, acl) = match (&body, &dir_body.default_acl) {
             (Body::Symlink(_), _) => (0o777, None),
             (_, Some(default)) => default.inherit(asked),
@@ -181,7 +180,7 @@ impl Context<'_> {
         if inherits_group && make.what == New::Directory {
             mode |= SETGID;
         }
-        let mut child = new_inode(ino, body, mode, (make.uid, gid), self.time());
+        let mut child = new_inode(ino, body, mode, (caller.uid, gid), self.time());
         (child.attr.acl, child.attr.project) = (acl, dir.attr.project);
 
         let Some(place) = place else {
@@ -196,11 +195,19 @@ impl Context<'_> {
         Ok(vec![ino, make.dir])
     }
 
-    pub(crate) fn link(&mut self, txn: &mut Txn, ino: Ino, place: &Place) -> Step<Vec<Ino>> {
+    pub(crate) fn link(
+        &mut self,
+        txn: &mut Txn,
+        ino: Ino,
+        place: &Place,
+        caller: &Caller,
+    ) -> Step<Vec<Ino>> {
         let mut dir = self.living_directory(place.dir)?;
         self.reach(ino)?;
         let mut child = self.inode(ino)?;
         self.check_vacant(place)?;
+        caller.check_link(&child.attr)?;
+        caller.check_create(&dir.attr)?;
         if is_dir(&child) {
             return Err(FsError::NotPermitted.into());
         }
@@ -228,7 +235,7 @@ impl Context<'_> {
     pub(crate) fn remove(&mut self, txn: &mut Txn, remove: &Remove) -> Step<Vec<Ino>> {
         let mut dir = self.living_directory(remove.place.dir)?;
         let child = self.child(&remove.place)?.ok_or(FsError::NotFound)?;
-        check_sticky(&dir, &child, remove.user)?;
+        remove.caller.check_remove(&dir.attr, &child.attr)?;
         check_removable(&child, remove.directory)?;
         let inos = vec![child.attr.ino, dir.attr.ino];
         self.admit_names(&inos[..1], &inos[1..])?;
@@ -279,7 +286,7 @@ impl Context<'_> {
     }
 
     pub(crate) fn rename(&mut self, txn: &mut Txn, rename: &Rename) -> Step<Vec<Ino>> {
-        let Rename { from, to, mode, user } = rename;
+        let Rename { from, to, mode, caller } = rename;
         let mut dirs = vec![self.living_directory(from.dir)?];
         if to.dir != from.dir {
             dirs.push(self.living_directory(to.dir)?);
@@ -293,11 +300,14 @@ impl Context<'_> {
         match (&displaced, mode) {
             (Some(_), RenameMode::NoReplace) => return Err(FsError::Exists.into()),
             (None, RenameMode::Exchange) => return Err(FsError::NotFound.into()),
-            (None, _) => self.check_vacant(to)?,
+            (None, _) => {
+                caller.check_create(&dirs[target_dir].attr)?;
+                self.check_vacant(to)?;
+            }
             (Some(same), _) if same.attr.ino == moved.attr.ino => return Ok(inos),
-            (Some(other), _) => check_sticky(&dirs[target_dir], other, *user)?,
+            (Some(other), _) => caller.check_remove(&dirs[target_dir].attr, &other.attr)?,
         }
-        check_sticky(&dirs[source_dir], &moved, *user)?;
+        caller.check_remove(&dirs[source_dir].attr, &moved.attr)?;
         let exchange = *mode == RenameMode::Exchange;
         if self.is_within(to.dir, &moved, from.dir)? {
             return Err(FsError::Invalid.into());
@@ -308,6 +318,12 @@ impl Context<'_> {
             }
             Some(other) if !exchange => check_removable(other, is_dir(&moved))?,
             _ => {}
+        }
+        // A directory's `..` changes with its parent.
+        for child in std::iter::once(&moved).chain(displaced.as_ref().filter(|_| exchange)) {
+            if is_dir(child) && from.dir != to.dir {
+                caller.check_access(&child.attr, WRITE)?;
+            }
         }
         self.follow_project(&mut moved, &dirs[source_dir], &dirs[target_dir])?;
         if let Some(other) = displaced.as_mut().filter(|_| exchange) {

@@ -128,7 +128,7 @@ impl Mds {
         let mut state = self.state();
         let mut inode = state.file(ino)?;
         for (stripe, stat) in &stats {
-            inode.attr.absorb(*stripe, stat.length, stat);
+            inode.attr.absorb(*stripe, stat.length, stat, plait_host::wall_clock().into());
         }
         inode.phase = Phase::Measured;
         state.update(inode)

@@ -218,7 +218,12 @@ impl Mds {
                 entry.attr.size = entry.attr.size.max(before);
             }
             for (stripe, stat) in stats {
-                entry.attr.absorb(stripe, stat.visible_length, &stat);
+                entry.attr.absorb(
+                    stripe,
+                    stat.visible_length,
+                    &stat,
+                    plait_host::wall_clock().into(),
+                );
             }
             if entry.attr.size == before {
                 break;

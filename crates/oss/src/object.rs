@@ -159,7 +159,7 @@ impl Object {
         };
         body.open.changes.fetch_add(1, Ordering::AcqRel);
         if let Some(time) = time {
-            body.written = body.written.max(time);
+            body.written = body.written.credible(time).max(time);
         }
         // At once, not at eviction: the next state of the object may be loaded before the last
         // is closed, and a killed server evicts nothing.

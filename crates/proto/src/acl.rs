@@ -146,3 +146,10 @@ pub fn permits(attr: &Attr, uid: u32, groups: &[u32], wanted: u16) -> bool {
         None => grants(attr.mode),
     }
 }
+
+/// As [`permits`], whatever other groups the user is in. A group can have less than everyone else.
+pub fn permits_in_any_groups(attr: &Attr, uid: u32, gid: u32, wanted: u16) -> bool {
+    let rules = attr.acl.iter().flat_map(|acl| &acl.0);
+    let named = rules.filter(|rule| rule.tag == GROUP).map(|rule| rule.id);
+    [gid, attr.gid].into_iter().chain(named).all(|other| permits(attr, uid, &[gid, other], wanted))
+}

@@ -93,7 +93,7 @@ pub struct FileBody {
     /// mean the same bytes, which caches on disk rely on.
     pub data_version: Stamp,
     /// Writes up to this time are accounted for in the file's times, or outranked by `utime`.
-    /// Later writes bear later times, whatever their node's clock says.
+    /// Later writes bear later times, unless this one is not [credible](Timestamp::credible).
     pub written: Timestamp,
 }
 
@@ -212,18 +212,19 @@ impl Attr {
     }
 
     /// Accounts for writes that reach up to `size`, the last of them made at `time`.
-    pub fn wrote(&mut self, size: u64, time: Timestamp) {
+    pub fn wrote(&mut self, size: u64, time: Timestamp, now: Timestamp) {
         self.size = self.size.max(size);
-        if let Some(file) = self.file_mut().filter(|file| time > file.written) {
+        let time = if time.is_credible(now) { time } else { now };
+        if let Some(file) = self.file_mut().filter(|file| time > file.written.credible(now)) {
             file.written = time;
             self.mtime = time;
-            self.ctime = self.ctime.max(time);
+            self.ctime = self.ctime.credible(now).max(time);
         }
     }
 
     /// Accounts for a read made at `time`, and says whether that was news.
-    pub fn accessed(&mut self, time: Timestamp) -> bool {
-        let news = time > self.read;
+    pub fn accessed(&mut self, time: Timestamp, now: Timestamp) -> bool {
+        let news = time.credible(now) > self.read.credible(now);
         if news {
             (self.atime, self.read) = (time, time);
         }
@@ -257,8 +258,8 @@ impl Attr {
     }
 
     /// Accounts for what an object server says of one object, with `length` taken from `stat`.
-    pub fn absorb(&mut self, stripe: Stripe, length: u64, stat: &ObjectStat) {
-        self.wrote(stripe.file_size(length), stat.written);
+    pub fn absorb(&mut self, stripe: Stripe, length: u64, stat: &ObjectStat, now: Timestamp) {
+        self.wrote(stripe.file_size(length), stat.written.credible(now), now);
         if let Some(objects) = self.objects_mut() {
             objects.set_blocks(stripe.id, stat.blocks);
         }

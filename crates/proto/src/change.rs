@@ -4,7 +4,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::oss::Extent;
 use crate::quota::Allowance;
-use crate::{Entry, Ino, LayoutPlan, Name, Special, Stamp, StripeId, Timestamp, Use};
+use crate::rights::Caller;
+use crate::{
+    Attr, Entry, FsResult, Ino, LayoutPlan, Name, Special, Stamp, StripeId, Timestamp, Use,
+};
 
 pub const MAX_XATTR_NAME_BYTES: usize = 255;
 pub const MAX_XATTR_VALUE_BYTES: usize = 64 << 10;
@@ -23,6 +26,7 @@ pub enum Op {
     Link {
         ino: Ino,
         place: Place,
+        caller: Caller,
     },
     Remove(Remove),
     Rename(Rename),
@@ -32,6 +36,7 @@ pub enum Op {
     SetLayout {
         ino: Ino,
         plan: Option<LayoutPlan>,
+        caller: Caller,
     },
     Commit(Commit),
     /// Cuts a file to `size`. Needs the Exclusive lease, and no I/O in flight.
@@ -72,8 +77,8 @@ pub struct Make {
     pub mode: u16,
     /// Applied unless the directory has a default ACL.
     pub umask: u16,
-    pub uid: u32,
-    pub gid: u32,
+    /// Also the new inode's owner.
+    pub caller: Caller,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -89,9 +94,7 @@ pub enum New {
 pub struct Remove {
     pub place: Place,
     pub directory: bool,
-    /// The user, if sticky directories bind them. The kernel checks that too, but another node may
-    /// have changed the name since.
-    pub user: Option<u32>,
+    pub caller: Caller,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -99,8 +102,7 @@ pub struct Rename {
     pub from: Place,
     pub to: Place,
     pub mode: RenameMode,
-    /// As in [`Remove`].
-    pub user: Option<u32>,
+    pub caller: Caller,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -126,8 +128,35 @@ pub struct SetAttr {
     pub mtime: Option<SetTime>,
     /// Clears setuid, and setgid where it grants something. A chown does so by itself.
     pub drop_setid: bool,
+    /// Clears setgid even where it grants nothing, as a writer outside the group must.
+    pub drop_setgid: bool,
     /// Removes `security.capability`. A chown does so by itself.
     pub drop_capability: bool,
+    pub caller: Caller,
+}
+
+impl SetAttr {
+    /// Checks the change, and makes all of it but that to `security.capability`.
+    pub fn apply(&self, attr: &mut Attr, now: Timestamp) -> FsResult<()> {
+        let mode = self.check(attr)?;
+        attr.mode = mode;
+        attr.acl.iter_mut().for_each(|acl| acl.set_mode(mode));
+        attr.uid = self.uid.unwrap_or(attr.uid);
+        attr.gid = self.gid.unwrap_or(attr.gid);
+        let resolve = |time| if let SetTime::To(time) = time { time } else { now };
+        if let Some(atime) = self.atime {
+            attr.atime = resolve(atime);
+            attr.read = now.after(attr.read.credible(now));
+        }
+        if let Some(mtime) = self.mtime {
+            attr.mtime = resolve(mtime);
+            if let Some(file) = attr.file_mut() {
+                file.written = now.after(file.written.credible(now));
+            }
+        }
+        attr.ctime = now;
+        Ok(())
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -140,8 +169,7 @@ pub struct SetXattr {
     pub value: Option<Vec<u8>>,
     /// Fails unless the attribute exists, or unless it does not.
     pub must_exist: Option<bool>,
-    /// For an access ACL set by someone outside the file's group.
-    pub drop_setgid: bool,
+    pub caller: Caller,
 }
 
 /// What a writer did to a file. The payload has the bytes of `extents`, for data in the MDS.

@@ -107,6 +107,8 @@ pub enum FsError {
     SoftAboveHard,
     #[error("too many jobs have caps; lift some")]
     TooManyCaps,
+    #[error("a program cannot run and be open for writing at once")]
+    TextBusy,
 }
 
 impl FsError {
@@ -126,6 +128,7 @@ impl FsError {
             | Self::Storage(_)
             | Self::SoftAboveHard
             | Self::TooManyCaps => libc::EINVAL,
+            Self::TextBusy => libc::ETXTBSY,
             Self::OtherProject => libc::EXDEV,
             Self::TooManyLinks => libc::EMLINK,
             Self::FileTooLarge => libc::EFBIG,

@@ -31,6 +31,8 @@ pub enum Use {
     #[default]
     Closed,
     Reading,
+    /// As a program, which no other client may open for writing meanwhile.
+    Running,
     Writing,
 }
 

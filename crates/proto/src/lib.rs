@@ -19,6 +19,7 @@ pub mod lock;
 pub mod mds;
 pub mod oss;
 pub mod quota;
+pub mod rights;
 pub mod search;
 pub mod size;
 pub mod storage;

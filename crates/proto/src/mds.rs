@@ -105,6 +105,8 @@ pub struct Heartbeat {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pulse {
+    /// By the MDS's clock, which the times of files follow.
+    pub time: Timestamp,
     pub epoch: Epoch,
     /// The client gives idle leases back until it has no more than this many.
     pub lease_budget: u64,
@@ -210,6 +212,9 @@ pub struct LossTold(pub Ino, pub Stamp);
 pub struct Acquire {
     pub ino: Ino,
     pub open: Use,
+    /// What an `open` that waits for this lease is for, or `Closed`. It fails with `TextBusy` if
+    /// one client would then run a file that another has open for writing.
+    pub opening: Use,
     pub write: bool,
     /// Direct will not do.
     pub must_cache: bool,
@@ -223,6 +228,8 @@ pub struct Acquired {
     pub entry: Entry,
     pub epoch: Epoch,
     pub audience: Audience,
+    /// Another client has the file open for writing, so this lease is no leave to run it.
+    pub other_writers: bool,
 }
 
 /// Gives leases back, in answer to recalls or not, and reports closes and reads.

@@ -5,6 +5,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use serde::{Deserialize, Serialize};
 
 const NANOS_PER_SECOND: u32 = 1_000_000_000;
+/// No right clock is further ahead of another than this. Clients keep much closer to the MDS.
+const MAX_CLOCK_LEAD: Duration = Duration::from_secs(5);
 
 /// A time since 1970, or before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -24,6 +26,17 @@ impl Timestamp {
             _ => Self { seconds: floor.seconds.saturating_add(1), nanos: 0 },
         };
         self.max(next)
+    }
+
+    /// Whether a right clock can have shown this time by `now`.
+    pub fn is_credible(self, now: Self) -> bool {
+        self <= now.plus(MAX_CLOCK_LEAD)
+    }
+
+    /// This time, or 1970 if it is not credible. Times that only move forwards would otherwise
+    /// stay wherever a wrong clock once put them.
+    pub fn credible(self, now: Self) -> Self {
+        if self.is_credible(now) { self } else { Self::default() }
     }
 
     /// To the second below.

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from cases import (
     SMALL_AND_LARGE,
+    at_least,
     case,
     eventually,
     expect,
@@ -275,6 +276,61 @@ def open_directory_sees_changes_after_rewind(a: Path, b: Path) -> None:
     (a / "d/f").unlink()
     (b / "d").rmdir()
     expect((os.listdir(fd), os.fstat(fd).st_nlink), ([], 0), "after its removal")
+
+
+@case
+def removed_directories_and_fifos_stay_usable(a: Path, b: Path) -> None:
+    def gone() -> bool:
+        try:
+            os.fstat(witness)
+        except OSError:
+            return True
+        return False
+
+    (a / "d").mkdir()
+    os.mkfifo(a / "fifo")
+    (a / "last").touch()
+    socket.socket(socket.AF_UNIX).bind(str(a / "socket"))
+    held = [os.open(a / "fifo", os.O_RDWR), os.open(a / "socket", os.O_PATH), ro(a / "d")]
+    witness = os.open(a / "last", os.O_PATH)
+    os.chdir(a / "d")
+    (b / "d").rmdir()
+    for name in "fifo", "socket", "last":
+        (b / name).unlink()
+    eventually(gone, "the MDS deletes what was removed")
+    for fd, kind in zip(held, [stat.S_IFIFO, stat.S_IFSOCK, stat.S_IFDIR], strict=True):
+        expect((stat.S_IFMT(os.fstat(fd).st_mode), os.fstat(fd).st_nlink), (kind, 0), "its stat")
+    os.write(held[0], b"x")
+    os.fchmod(held[0], 0o600)
+    expect((os.read(held[0], 1), os.fstat(held[0]).st_mode & 0o777), (b"x", 0o600), "the FIFO")
+    expect((os.listdir(), os.listxattr(".")), ([], []), "the directory's names and xattrs")
+    os.fsync(held[2])
+    for attempt in os.stat, os.mkdir, os.unlink, rw:
+        with refused(errno.ENOENT):
+            attempt(Path("f"))
+    os.chdir("..")
+    expect(Path.cwd(), a, "the parent")
+
+
+@case
+def changer_is_not_the_last_to_see_its_change(a: Path, b: Path) -> None:
+    def change() -> None:
+        for n in range(400):
+            os.link(a / "f", a / "links" / str(n))
+            (a / "g").chmod(0o400 + n // 2)
+        done[0] = 1
+
+    def watch(name: str, field: str) -> None:
+        here, there = ro(a / name), ro(b / name)
+        while not done[0]:
+            first = getattr(os.fstat(there), field)
+            at_least(getattr(os.fstat(here), field), first, f"{field} on the changer's node")
+
+    done = shared_numbers(1)
+    (a / "links").mkdir()
+    (a / "f").touch()
+    (a / "g").touch(0o400)
+    together(change, partial(watch, "f", "st_nlink"), partial(watch, "g", "st_mode"))
 
 
 @case

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use plait_client::{Allocation, File, Position, Writer};
 use plait_proto::change::{New, Remove};
 use plait_proto::lock::{Family, Lock, Mode, Owner};
+use plait_proto::rights::Caller;
 use plait_proto::{FsError, FsResult, Ino, Use};
 
 use super::{Mount, make, place};
@@ -223,7 +224,12 @@ impl Opened<'_> {
     pub(super) async fn unlink(&self) -> Option<()> {
         let place = place(Ino::ROOT, &self.mount.name(self.id));
         self.mount.begin();
-        match self.mount.client.remove(Remove { place, directory: false, user: None }).await {
+        match self
+            .mount
+            .client
+            .remove(Remove { place, directory: false, caller: Caller::root() })
+            .await
+        {
             // A power loss has undone the file.
             Err(FsError::NotFound) => self.mount.vet(self.since, Err(FsError::Stale)),
             removed => self.mount.vet(self.since, removed),

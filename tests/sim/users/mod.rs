@@ -17,6 +17,7 @@ use plait_host::Watch;
 use plait_proto::change::{Make, New, Place};
 use plait_proto::cluster::GetStatus;
 use plait_proto::mds::Seat;
+use plait_proto::rights::Caller;
 use plait_proto::{
     ComponentPlan, EOF, FsError, FsResult, Ino, LayoutPlan, Name, SessionId, Spread,
 };
@@ -74,7 +75,8 @@ fn place(dir: Ino, name: &str) -> Place {
 }
 
 fn make(place: Place, what: New, uid: u32) -> Make {
-    Make { dir: place.dir, name: Some(place.name), what, mode: 0o755, umask: 0, uid, gid: 0 }
+    let caller = Caller { uid, ..Caller::root() };
+    Make { dir: place.dir, name: Some(place.name), what, mode: 0o755, umask: 0, caller }
 }
 
 impl Mount {
@@ -206,7 +208,7 @@ impl Site {
         let plan = LayoutPlan { components: parts.iter().copied().map(part).collect() };
         let client = mount.client.clone();
         let prepare = async move {
-            client.set_layout(Ino::ROOT, Some(plan)).await?;
+            client.set_layout(Caller::root(), Ino::ROOT, Some(plan)).await?;
             let new = |name, what| client.make(make(place(Ino::ROOT, name), what, 0));
             for name in names {
                 new(name, New::File(plait_proto::Use::Closed)).await?;

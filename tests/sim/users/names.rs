@@ -2,6 +2,7 @@
 
 use plait_client::Dir;
 use plait_proto::change::{New, Place, Remove, Rename, RenameMode, SetAttr};
+use plait_proto::rights::Caller;
 use plait_proto::{Cookie, FsError, FsResult, Ino, Use};
 use tokio::time::sleep;
 
@@ -91,19 +92,21 @@ impl Juggler<'_> {
                 client.make(make(self.place(slot), New::File(Use::Closed), token)).await?;
             }
             Naming::Link(slot, _) => {
-                client.link(self.found.unwrap().0, self.place(slot)).await?;
+                client.link(Caller::root(), self.found.unwrap().0, self.place(slot)).await?;
             }
             Naming::Unlink(slot) => {
                 let place = self.place(slot);
-                client.remove(Remove { place, directory: false, user: None }).await?;
+                client.remove(Remove { place, directory: false, caller: Caller::root() }).await?;
             }
             Naming::Rename(from, to, mode) => {
                 let (from, to) = (self.place(from), self.place(to));
-                client.rename(Rename { from, to, mode, user: None }).await?;
+                client.rename(Rename { from, to, mode, caller: Caller::root() }).await?;
             }
             Naming::Chgrp(dir, group) => {
                 let (ino, gid) = (self.dirs[dir], Some(group));
-                client.setattr(SetAttr { ino, gid, ..SetAttr::default() }).await?;
+                client
+                    .setattr(SetAttr { ino, gid, caller: Caller::root(), ..SetAttr::default() })
+                    .await?;
             }
             Naming::Fsync(dir) => client.sync_directory(self.dirs[dir]).await?,
             Naming::Stat(dir) => return Ok(client.getattr(self.dirs[dir]).await?.attr.gid),

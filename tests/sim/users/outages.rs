@@ -67,7 +67,10 @@ impl Mount {
         let spread = Spread::Targets(vec![target]);
         let whole = ComponentPlan { end: EOF, stripe_bytes: STRIPE_BYTES, spread, pool: None };
         let plan = Some(LayoutPlan { components: vec![whole] });
-        self.vet(since, self.client.set_layout(file.ino(), plan).await)?;
+        self.vet(
+            since,
+            self.client.set_layout(plait_proto::rights::Caller::root(), file.ino(), plan).await,
+        )?;
         for at in [0, STRIPE_BYTES / CELL_BYTES] {
             file.write(Some(at), 8, false).await?;
         }

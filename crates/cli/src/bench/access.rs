@@ -11,6 +11,7 @@ use bytes::Bytes;
 use plait_client::{Client, Position, Writer};
 use plait_proto::change::{Make, New, Place, Remove};
 use plait_proto::control::Stats;
+use plait_proto::rights::Caller;
 use plait_proto::{FsError, Ino, Name, Use};
 use rustix::fs::OFlags;
 use rustix::process::{getegid, geteuid};
@@ -60,10 +61,14 @@ fn place(dir: Ino, name: &str) -> Result<Place> {
     Ok(Place { dir, name: Name::new(name.as_bytes())? })
 }
 
+fn caller() -> Caller {
+    Caller::new(geteuid().as_raw(), getegid().as_raw())
+}
+
 async fn make(client: &Client, dir: Ino, name: &str, what: New) -> Result<Ino> {
     let mode = if what == New::Directory { 0o700 } else { 0o600 };
-    let (name, uid, gid) = (Some(place(dir, name)?.name), geteuid().as_raw(), getegid().as_raw());
-    Ok(client.make(Make { dir, name, what, mode, umask: 0, uid, gid }).await?.ino)
+    let name = Some(place(dir, name)?.name);
+    Ok(client.make(Make { dir, name, what, mode, umask: 0, caller: caller() }).await?.ino)
 }
 
 fn open(path: &Path, mode: Mode, direct: bool) -> io::Result<fs::File> {
@@ -142,7 +147,8 @@ impl Dir {
     pub(super) async fn remove(&self, name: &str) -> Result<()> {
         match self {
             Self::Library(client, dir) => {
-                let remove = Remove { place: place(*dir, name)?, directory: false, user: None };
+                let remove =
+                    Remove { place: place(*dir, name)?, directory: false, caller: caller() };
                 match client.remove(remove).await {
                     Err(FsError::NotFound) => Ok(()),
                     removed => Ok(removed?),

@@ -18,8 +18,11 @@ impl Fs {
     /// Comes before every reply with attributes. Returns them, and how long the kernel may keep
     /// them. The reply must be sent before `found` is dropped.
     pub(crate) fn show(&self, found: &Described, route: Route) -> (Duration, FileAttr) {
-        if matches!(route, Route::Lookup | Route::Create | Route::Link) {
-            self.kernel.residents.give(found.attr.ino);
+        let residents = &self.kernel.residents;
+        match route {
+            Route::Lookup | Route::Create | Route::Link => residents.give_attr(&found.attr),
+            Route::Getattr => residents.show(&found.attr),
+            Route::Setattr => residents.show_set(&found.attr),
         }
         let shown = self.sizes.show(&found.attr, route);
         let lifetime = match shown.is_lasting {
@@ -38,7 +41,7 @@ impl Fs {
     pub(super) async fn attr_for(&self, ino: Ino, file: Option<FileHandle>) -> FsResult<Described> {
         match file {
             Some(_) => self.sizes.make_exact(ino).await,
-            None => self.sizes.describe(ino).await,
+            None => self.get_attr(ino).await,
         }
     }
 

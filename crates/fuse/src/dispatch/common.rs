@@ -11,7 +11,7 @@ use fuser::{
 };
 use plait_proto::change::{Make, New, Remove, SetXattr};
 use plait_proto::lock::{self, Family, Lock, Scope};
-use plait_proto::{Attr, FsResult, Name};
+use plait_proto::{Attr, FsResult, Name, rights};
 
 use super::Dispatcher;
 use crate::Fs;
@@ -59,7 +59,8 @@ impl Dispatcher {
             self.0.kernel.directory_locked(self.0.numbering.ino(parent));
         }
         let (mode, umask) = (permissions(mode), permissions(umask) & 0o777);
-        Ok(Make { dir: self.0.numbering.ino(parent), name, what: what?, mode, umask, uid, gid })
+        let caller = rights::Caller::new(uid, gid);
+        Ok(Make { dir: self.0.numbering.ino(parent), name, what: what?, mode, umask, caller })
     }
 
     pub(super) fn make(&self, req: &Request, make: FsResult<Make>, reply: ReplyEntry) {
@@ -90,7 +91,7 @@ impl Dispatcher {
         Opening {
             flags,
             drop_setid: self.0.drops_setid(Caller::of(req), kill_suid_gid),
-            creates: true,
+            sets_size: true,
         }
     }
 
@@ -106,11 +107,7 @@ impl Dispatcher {
         let (caller, place) = (Caller::of(req), self.0.numbering.place(parent, name));
         self.0.kernel.directory_locked(self.0.numbering.ino(parent));
         let work = async move |fs: Arc<Fs>| {
-            let place = place?;
-            Fs::as_user(caller, |user| {
-                fs.client.remove(Remove { place: place.clone(), directory, user })
-            })
-            .await
+            fs.remove(caller, Remove { place: place?, directory, caller: Default::default() }).await
         };
         self.0.serve_locked(locks, req, reply, work, done);
     }
@@ -132,7 +129,7 @@ impl Dispatcher {
             must_exist: [(libc::XATTR_CREATE, false), (libc::XATTR_REPLACE, true)]
                 .into_iter()
                 .find_map(|(flag, exists)| (flags & flag != 0).then_some(exists)),
-            drop_setgid: false,
+            caller: Default::default(),
         };
         let caller = Caller::of(req);
         self.0.kernel.directory_locked(set.ino);

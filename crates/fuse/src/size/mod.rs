@@ -138,7 +138,7 @@ impl Sizes {
         self.make_exact(open.ino).await.map(drop)
     }
 
-    /// As [`opened`](Self::opened), for a create, whose reply sets the size itself.
+    /// As [`opened`](Self::opened), for a request whose reply sets the size itself.
     pub(crate) async fn created(self: &Arc<Self>, open: &Watching) -> FsResult<()> {
         let _pin = self.pin(open.ino);
         self.resume(open.ino).await

@@ -1,0 +1,99 @@
+//! Names the caller of each change, so that the MDS can check it by [`plait_proto::rights`].
+//!
+//! A change first goes with the request's user and group, and with what the kernel's own check
+//! relied on. Only if that is refused is `/proc` read, and the change sent again.
+
+mod credentials;
+
+use std::future::ready;
+
+use plait_client::File;
+use plait_proto::change::{Place, SetAttr};
+use plait_proto::rights::{self, Capability, Credentials};
+use plait_proto::{Attr, FsError, FsResult, Ino};
+
+use crate::Fs;
+use crate::caller::Caller;
+use crate::residents::Certainty;
+
+/// The inodes against which the kernel has checked a request. It checks none for an ioctl.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Scope<'a> {
+    /// Those whose lock the request holds.
+    pub locked: &'a [Ino],
+    pub unlocked: &'a [Ino],
+    /// The names that it takes from their inodes.
+    pub removed: &'a [&'a Place],
+}
+
+impl<'a> Scope<'a> {
+    pub(crate) fn locked(locked: &'a [Ino]) -> Self {
+        Self { locked, ..Self::default() }
+    }
+
+    pub(crate) fn unlocked(unlocked: &'a [Ino]) -> Self {
+        Self { unlocked, ..Self::default() }
+    }
+}
+
+/// What `/proc` shows of the process, or else what can be assumed.
+pub(crate) fn credentials(process: Caller) -> Credentials {
+    credentials::of(process).unwrap_or_else(|| credentials::assumed(process))
+}
+
+impl Fs {
+    /// Runs `change` for the process, twice if the first try is refused.
+    pub(crate) async fn as_caller<T, F: Future<Output = FsResult<T>>>(
+        &self,
+        process: Caller,
+        scope: Scope<'_>,
+        change: impl Fn(rights::Caller) -> F,
+    ) -> FsResult<T> {
+        let (residents, mut caller) =
+            (&self.kernel.residents, rights::Caller::new(process.uid, process.gid));
+        for ino in scope.locked {
+            residents.add_checked(*ino, Certainty::SureUnderLock, &mut caller.checked);
+        }
+        for ino in scope.unlocked {
+            residents.add_checked(*ino, Certainty::Sure, &mut caller.checked);
+        }
+        match change(caller.clone()).await {
+            Err(FsError::AccessDenied | FsError::NotPermitted) => {}
+            result => return result,
+        }
+        if let Some(credentials) = credentials::of(process) {
+            return change(caller.with(credentials)).await;
+        }
+        let mut inos = [scope.locked, scope.unlocked].concat();
+        for place in scope.removed {
+            let found = Box::pin(self.client.lookup((*place).clone())).await;
+            inos.extend(found.ok().map(|found| found.attr.ino));
+        }
+        for ino in &inos {
+            residents.add_checked(*ino, Certainty::Likely(process.uid), &mut caller.checked);
+        }
+        match change(caller.with(credentials::assumed(process))).await {
+            // Only the kernel knows this caller's groups, and ESTALE makes it check once more.
+            Err(FsError::AccessDenied) if !inos.is_empty() => Err(FsError::Stale),
+            result => result,
+        }
+    }
+
+    /// For `fallocate` and `copy_file_range`, of which the kernel does not say.
+    pub(crate) async fn lacks_fsetid(&self, process: Caller, file: &File) -> FsResult<bool> {
+        let attr = self.client.identity(file.ino()).await?;
+        let matters = attr.mode != attr.unprivileged_mode();
+        Ok(if matters { !credentials(process).has(Capability::Fsetid) } else { process.uid != 0 })
+    }
+
+    /// Follows a write. A setgid bit that grants nothing outlasts only a writer in the group.
+    pub(crate) async fn clear_setgid(&self, process: Caller, attr: Option<Attr>) -> FsResult<()> {
+        let Some(attr) = attr else { return Ok(()) };
+        let limit = |caller: rights::Caller| ready(caller.limit_setgid(attr.mode, &attr, attr.gid));
+        if Box::pin(self.as_caller(process, Scope::default(), limit)).await? != attr.mode {
+            let set = SetAttr { ino: attr.ino, drop_setgid: true, ..SetAttr::default() };
+            Box::pin(self.client.setattr(set)).await?;
+        }
+        Ok(())
+    }
+}
