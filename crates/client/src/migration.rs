@@ -1,6 +1,8 @@
 //! Copies a file to the objects of another layout. It holds no lease: the MDS says at the end
 //! whether the copy is still the file.
 
+mod sparse;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -17,6 +19,7 @@ use plait_proto::{
 };
 use tokio::sync::Semaphore;
 
+use self::sparse::{Remaining, Source};
 use crate::Client;
 use crate::objects::{Parcel, Striped, all, parcels};
 
@@ -65,6 +68,8 @@ pub struct Migration {
     is_sparse: bool,
     /// What is yet to be copied.
     rest: Range<u64>,
+    /// Of a sparse file, from the first step on: where that has data.
+    data: Option<Remaining>,
     /// The new objects, and how long they must be.
     made: BTreeMap<StripeId, (Stripe, u64)>,
     kept: Instant,
@@ -118,6 +123,7 @@ impl Client {
             written: file.written,
             is_sparse: attr.bytes() < end,
             rest: 0..end,
+            data: None,
             made: BTreeMap::new(),
             kept: Instant::now(),
             copied: 0,
@@ -171,16 +177,21 @@ impl Migration {
     }
 
     async fn advance(&mut self, bytes: u64) -> FsResult<()> {
-        if self.is_sparse {
-            let data = self.client.seek_objects(self.pass, &self.from, self.rest.clone(), false);
-            let data = data.await?.map(|data| data - data % HOLE_BYTES as u64);
-            self.rest.start = data.unwrap_or(self.rest.end).max(self.rest.start);
+        let source = Source { client: &self.client, pass: self.pass, file: &self.from };
+        if self.is_sparse && self.data.is_none() {
+            let data = self.data.insert(Remaining::find(source, self.rest.clone()).await?);
+            self.rest.start = data.start().unwrap_or(self.rest.end);
         }
         let Range { start, end } = self.rest;
         let bytes = bytes.clamp(1, WINDOW_BYTES).next_multiple_of(HOLE_BYTES as u64);
         let end = end.min(start + bytes);
-        let chunks =
-            (start..end).step_by(MAX_PAYLOAD_BYTES).map(|at| at..end.min(at + CHUNK_BYTES));
+        let ranges = match &mut self.data {
+            Some(data) => data.take(source, end).await?,
+            None => Vec::from([Range { start, end }]),
+        };
+        let chunks = ranges.into_iter().flat_map(|Range { start, end }| {
+            (start..end).step_by(MAX_PAYLOAD_BYTES).map(move |at| at..end.min(at + CHUNK_BYTES))
+        });
         let copies = Vec::from_iter(chunks.map(|chunk| self.copy(chunk)));
         for Parcel { stripe, pieces, bytes } in all(copies).await?.into_iter().flatten() {
             let ends = pieces.iter().map(|piece| stripe.length_at(piece.file.end));
@@ -188,7 +199,8 @@ impl Migration {
             *length = ends.fold(*length, u64::max);
             self.copied += bytes;
         }
-        self.rest.start = end;
+        self.rest.start =
+            self.data.as_ref().map_or(Some(end), Remaining::start).unwrap_or(self.rest.end);
         Ok(())
     }
 
