@@ -308,3 +308,27 @@ time.sleep(600)'"#;
     }
     assert_has(&sh(&cluster, "plait sync $LOCAL").fails(), &["not on a Plait"]);
 }
+
+#[test]
+fn privileged_attributes_are_kept_or_missed_aloud() {
+    if !require_root() || !require_tool("python3") {
+        return;
+    }
+    let cluster = cluster().start();
+    let mount = cluster.mount(0);
+    let script = r#"cd "$1"; mkdir -m 777 from open; touch from/{file,program}; ln -s file from/link; chown 12 from/program
+python3 -c 'import os, struct
+for name in ".", "file", "link": os.setxattr("from/" + name, "trusted.mark", name.encode(), follow_symlinks=False)
+os.setxattr("from/file", "security.label", b"x")
+os.setxattr("from/program", "security.capability", struct.pack("5I", 0x2000001, 1 << 13, 0, 0, 0))'
+plait cp --quiet from to"#;
+    sh(&cluster, script).arg(&mount).ok();
+    let list = r#"cd "$1"; python3 -c 'import os
+for path in ".", "file", "link", "program":
+    print([(name, os.getxattr(path, name, follow_symlinks=False)) for name in sorted(os.listxattr(path, follow_symlinks=False))])'"#;
+    let [source, copy] = ["from", "to"].map(|dir| sh(&cluster, list).arg(mount.join(dir)).ok());
+    assert_has(&source, &["security.capability", "security.label", "b'link'"]);
+    assert_eq!(copy, source);
+    let said = nobody(&cluster, r#"cd "$1"; plait cp --quiet from open/to 2>&1"#).arg(&mount).ok();
+    assert_has(&said, &["copies lack security."]);
+}

@@ -128,13 +128,13 @@ impl<'a> Item<'a> {
             self.keep();
             return Ok(());
         }
-        let draft = Draft::unique(dir);
+        let (source, draft) = (self.source.open(OFlags::PATH)?, Draft::unique(dir));
         let made = match &path {
             Some(path) => fs::symlinkat(path, dir, &draft.name),
             None => fs::mknodat(dir, &draft.name, facts.kind(), Mode::empty(), facts.0.st_rdev),
         };
         made.map_err(os_error)?;
-        let identity = attributes::copy_unopened(run, facts, (dir, &draft.name));
+        let identity = attributes::copy_unopened(run, (&source, facts), (dir, &draft.name));
         identity
             .and_then(|made| draft.publish(made, self.name()))
             .inspect_err(|_| drop(draft.remove()))

@@ -10,6 +10,7 @@ mod file;
 mod journal;
 mod large;
 mod tree;
+mod xattrs;
 
 use std::collections::HashSet;
 use std::os::fd::OwnedFd;
@@ -57,6 +58,7 @@ struct Run {
     copied_bytes: AtomicU64,
     /// Files that were there already.
     kept_files: AtomicU64,
+    xattr_warnings: xattrs::Warnings,
 }
 
 impl Run {
@@ -94,6 +96,7 @@ fn place(source: &Path, args: &Args) -> Result<PathBuf> {
 
 pub(crate) fn run(args: &Args) -> Result<()> {
     let run = Run {
+        xattr_warnings: Default::default(),
         verify: args.verify,
         is_root: rustix::process::geteuid().is_root(),
         mounts: Table::read()?,
