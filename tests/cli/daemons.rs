@@ -94,3 +94,18 @@ fn every_command_has_help_with_an_example() {
     }
     assert_eq!(plait(["frobnicate"]).output().status.code(), Some(2));
 }
+
+#[test]
+fn every_daemon_opens_its_log_again_on_a_hangup() {
+    let cluster = cluster().oss(1).start();
+    for name in ["mds", "oss0", "mnt0"] {
+        let (log, pid) = (cluster.dir().join(format!("log/{name}.log")), cluster.pid(name));
+        for signal in ["HUP", "USR1"] {
+            script(&cluster, &format!("mv log/{name}.log $SCRATCH; kill -{signal} {pid}")).ok();
+            let is_new = || fs::read_to_string(&log).is_ok_and(|text| text.contains("reopened"));
+            eventually("the new log, or the end", 60, || is_new() || !is_running(pid));
+            assert!(is_running(pid), "{name} has ended");
+        }
+    }
+    script(&cluster, "head -c 1M /dev/zero >mnt0/f").ok();
+}

@@ -1,5 +1,6 @@
 //! What every long-running process needs: limits, logs, signals, a pid file and a way to detach.
 
+mod log_file;
 mod notify;
 pub(crate) mod pid_file;
 mod spawn;
@@ -110,7 +111,9 @@ pub(crate) fn run(files: &Files, work: impl AsyncFnOnce(Daemon) -> Result<()>) -
     if let Some(log) = files.log.as_ref().filter(|_| !is_detached()) {
         rustix::stdio::dup2_stderr(open_log(log)?)?;
     }
+    let log = log_file::path().filter(|_| files.log.is_some() || is_detached());
     block_on(async {
+        log_file::reopen_on_signals(log)?;
         let signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
         let pid_file = files.pid_file.as_deref().map(|path| {
             PidFile::create(path).with_context(|| format!("cannot use {}", shown(path)))
