@@ -318,6 +318,7 @@ fn mistakes_are_refused_before_anything_is_made() {
         ("smallfile --files 1000000", "--size"),
         ("read --clients 1000 --depth 1000 --bs 1G --size 1P", "memory"),
         ("read --plot /no/such/place.svg", "--plot"),
+        ("read --plot curve.png", "curve.svg"),
     ] {
         refused(posix(dir.path(), words), &[complaint]);
     }

@@ -176,3 +176,17 @@ fn following_the_cures_makes_storage_fit_its_user() {
     mds.signal(Signal::TERM);
     mds.wait().ok();
 }
+
+#[test]
+fn a_mount_that_is_hung_or_dead_is_a_failure() {
+    let cluster = cluster().oss(1).mounts(2).start();
+    let doctor = || Findings::of(cluster.plait(["doctor", "--json"]));
+    let [first, second] = [0, 1].map(|index| cluster.mount(index).display().to_string());
+    doctor().has(1, "mount", "ok", &first).has(1, "mount", "ok", &second);
+    cluster.kill("mnt1", Signal::STOP);
+    doctor().has(1, "mount", "failure", &format!("{second}: the mount does not answer"));
+    cluster.kill("mnt1", Signal::KILL);
+    doctor()
+        .has(1, "mount", "failure", &format!("{second} has ended"))
+        .has(1, "mount", "ok", &first);
+}

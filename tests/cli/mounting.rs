@@ -144,3 +144,38 @@ fn fstab() {
     node.root("umount /mnt/a /mnt/b; plait down cluster").ok();
     refused(node.root("plait df"), &["no Plait filesystem is mounted"]);
 }
+
+#[test]
+fn each_option_of_a_remount_applies_or_fails() {
+    if !require_root() {
+        return;
+    }
+    let (node, mds) = node_with_cluster();
+    node.root(&format!(
+        "mount -t plait {mds}:/ /mnt/a -o key=$HOME/cluster/client.key,max_dirty=1M"
+    ))
+    .ok();
+    let flags = || node.root("findmnt -no OPTIONS /mnt/a").ok();
+    let read = "touch -a -d 2001-01-01 cluster/mnt0/sub/file; cat /mnt/a/sub/file >/dev/null
+                stat -c %x /mnt/a/sub/file";
+    for (option, shown, keeps_atime) in [
+        ("noatime", "noatime", true),
+        ("sync", "sync", true),
+        ("async,relatime", "relatime", false),
+        ("ro", "ro,", true),
+        ("rw,max_dirty=1024K,nopage_cache", "rw,", false),
+    ] {
+        let atime = node.root(&format!("mount -o remount,{option} /mnt/a; {read}")).ok();
+        assert_has(&flags(), &[shown]);
+        assert_eq!(atime.starts_with("2001"), keeps_atime, "{option}: {atime}");
+    }
+    let before = flags();
+    assert!(!before.contains("sync"), "{before}");
+    for option in ["max_dirty=256M", "page_cache", "noallow_other", "log=/tmp/log", "subdir=sub"] {
+        refused(node.root(&format!("mount -o remount,ro,{option} /mnt/a")), &["cannot change"]);
+    }
+    assert_eq!(flags(), before);
+    node.root("mount -i -o remount,noatime /mnt/a").ok();
+    eventually("the daemon follows", 60, || node.root(read).ok().starts_with("2001"));
+    node.root("umount /mnt/a; plait down cluster").ok();
+}

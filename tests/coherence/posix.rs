@@ -123,7 +123,8 @@ fn mapping_with_page_cache() {
 
 #[test]
 fn locks() {
-    check("", "locks");
+    // With more threads a late release overtakes the next lock more often.
+    check("threads=8", "locks");
 }
 
 #[test]

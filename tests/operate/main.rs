@@ -1,6 +1,7 @@
 //! Running a shared filesystem: quotas, find, du, purge, pools, moving data and jobs.
 
 mod jobs;
+mod locking;
 mod moving;
 mod purging;
 mod quotas;

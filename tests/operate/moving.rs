@@ -265,3 +265,90 @@ fn rebalance_evens_the_targets_out_within_pools() {
     assert!(counts.iter().all(|count| (5..=7).contains(count)), "{counts:?}");
     assert_eq!(root(&cluster, "plait find hot --ost 2-3").ok(), "");
 }
+
+#[test]
+fn what_the_flags_leave_out_stays_or_is_inherited() {
+    let cluster = cluster().oss(4).start();
+    let prepare = "plait pool create flash OST0000-OST0001; plait pool create disk OST0002,ost0003
+                   plait setstripe -p disk .; mkdir run; plait setstripe -c -1 -S 4M run
+                   plait setstripe -c 2 -S 2M wide; plait setstripe -E 1M -c 1 -p flash -E -1 -c 2 -p disk mixed
+                   for f in run/f plain wide mixed; do head -c 5M /dev/zero >$f; done";
+    root(&cluster, prepare).ok();
+    let cases = [
+        (":", "run/f", "2 4194304 disk"),
+        ("plait migrate -c 2 plain", "plain", "2 1048576 disk"),
+        ("plait migrate -S 8M wide", "wide", "2 8388608 disk"),
+        ("plait migrate -c 1 wide", "wide", "1 8388608 disk"),
+        ("plait migrate -o OST0000,3 wide", "wide", "2 8388608 "),
+        ("plait migrate -S 128K mixed", "mixed", "2 131072 disk"),
+        ("truncate -s 1M mixed", "mixed", "1 131072 flash"),
+        ("plait setstripe -p flash run", "run", "-1 4194304 flash"),
+        ("plait setstripe -S 2M run", "run", "-1 2097152 flash"),
+        ("plait setstripe -c 1 run/new", "run/new", "1 2097152 flash"),
+        ("plait pool delete flash; plait setstripe -c 3 run", "run", "3 2097152 "),
+        ("plait setstripe -S 2M -p none plainest", "plainest", "1 2097152 "),
+    ];
+    for (change, path, wanted) in cases {
+        let found = root(&cluster, &format!("{change}; plait getstripe -cSp {path}")).ok();
+        assert_eq!(found, format!("{wanted}\n"), "{change}");
+    }
+    let named = "plait target activate OST0001; plait find . --ost OST0000 -name wide";
+    assert_eq!(root(&cluster, named).ok(), "./wide\n");
+}
+
+#[test]
+fn a_sparse_file_moves_for_the_cost_of_its_data() {
+    let cluster = cluster().oss(4).start();
+    let file = File::create(cluster.mount(0).join("sparse")).unwrap();
+    let (far, near) =
+        ((0..40).map(|n| n * 17 * MIB + 4090), (0..300).map(|n| 700 * MIB + n * 8192));
+    let offsets = Vec::from_iter(far.chain(near));
+    for offset in &offsets {
+        file.write_all_at(&[offset.to_le_bytes(); 2].concat(), *offset).unwrap();
+    }
+    file.set_len(900 * MIB).and_then(|()| file.sync_all()).unwrap();
+    drop(file);
+    let before = cluster.stats(0);
+    root(&cluster, "plait migrate -c 3 -S 64K sparse").ok();
+    let spent = |name| cluster.stats(0).get(name) - before.get(name);
+    assert!(spent("oss_read_bytes") < 5 * MIB, "{} bytes read", spent("oss_read_bytes"));
+    assert!(spent("oss_requests") < 400, "{} requests", spent("oss_requests"));
+    let moved = File::open(cluster.mount(1).join("sparse")).unwrap();
+    for offset in offsets {
+        let mut found = [1; 24];
+        moved.read_exact_at(&mut found, offset).unwrap();
+        assert_eq!(found[..], [offset.to_le_bytes(), offset.to_le_bytes(), [0; 8]].concat());
+    }
+    assert_clean(&cluster);
+}
+
+#[test]
+fn a_read_only_view_changes_nothing() {
+    let Some(cluster) = shared(cluster()) else { return };
+    root(&cluster, "mkdir d $SCRATCH/view; head -c 1M /dev/zero >d/f").ok();
+    let layouts = || root(&cluster, "plait getstripe -cr .; plait project -r .").ok();
+    let before = layouts();
+    let changes = [
+        "migrate -c 2 d/f",
+        "migrate -c 2 d",
+        "setstripe -c 2 d",
+        "project -p 7 d",
+        "purge d --older-than 0s --delete",
+    ];
+    let bound = "mount --bind -o ro $OTHER $SCRATCH/view; cd $SCRATCH/view";
+    for view in [bound, "mount -i -o remount,ro $OTHER; cd $OTHER"] {
+        let within = |line: &str| {
+            root(&cluster, r#"unshare -m bash -ec "$1""#).arg(format!("{view}; {line}"))
+        };
+        for change in changes {
+            refused(within(&format!("plait {change}")), "read-only");
+        }
+        // The daemon refuses too, whatever program asks. This is the request that drops a default.
+        let ask = r#"python3 -c 'import fcntl, os, struct; b = bytearray(struct.pack("IIIIB", 2, 0, 5, 1, 0).ljust(16000, b"\0"))
+fcntl.ioctl(os.open("d", 0), 3 << 30 | 16000 << 16 | 0x50A7, b); print(b[4])'"#;
+        if require_tool("python3") {
+            assert_eq!([root(&cluster, ask).ok(), within(ask).ok()], ["0\n", "1\n"], "Ok, and Err");
+        }
+    }
+    assert_eq!(layouts(), before);
+}

@@ -8,6 +8,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
+use rustix::fs::{Mode, OFlags};
+
 use crate::{assert_clean, assert_has, cluster, nobody, refused, root, shared};
 
 /// Ends a set-up. A purge by [`SINCE_THEN`] finds all of that old, and nothing that comes later.
@@ -194,4 +196,38 @@ fn it_races_readers_writers_and_renames_and_loses_nothing() {
     let [kept, removed] = [0, 1].map(|at| counts.iter().map(|counts| counts[at]).sum::<u32>());
     assert!(kept > 20 && removed > 20, "the race was one-sided: {kept} kept, {removed} removed");
     assert_clean(&cluster);
+}
+
+#[test]
+fn no_date_that_a_user_sets_puts_off_the_purge() {
+    let cluster = cluster().start();
+    let script = format!(
+        "mkdir d; cd d; echo x | tee both atime mtime soon >/dev/null; touch -d 2100-01-01 both
+         touch -a -d 2100-01-01 atime; touch -m -d 2100-01-01 mtime; touch -d '2 seconds' soon; {PAUSE}
+         touch -d 2100-01-01 new; plait purge . {SINCE_THEN} --delete --quiet >/dev/null; ls"
+    );
+    assert_eq!(root(&cluster, &script).ok(), "new\n");
+}
+
+/// Deeper than any path that the kernel takes. A walk by whole paths fails there, or takes minutes.
+#[test]
+fn a_deep_tree_costs_each_command_little_for_each_name() {
+    const DEPTH: usize = 1500;
+    let cluster = cluster().start();
+    let mut dir = rustix::fs::open(cluster.mount(0), OFlags::PATH, Mode::empty()).unwrap();
+    for _ in 0..DEPTH {
+        rustix::fs::mkdirat(&dir, "deep", Mode::RWXU).unwrap();
+        dir = rustix::fs::openat(&dir, "deep", OFlags::PATH, Mode::empty()).unwrap();
+    }
+    for n in 0..100 {
+        rustix::fs::openat(&dir, n.to_string(), OFlags::CREATE, Mode::RWXU).unwrap();
+    }
+    let script =
+        "plait migrate -q -c 2 deep; plait getstripe -cr deep | cut -d' ' -f1 | uniq -c | xargs";
+    assert_eq!(root(&cluster, script).timeout(60).ok(), format!("{DEPTH} 1 100 2\n"));
+    let report = root(&cluster, "plait purge deep --older-than 0s --delete --json").json();
+    assert_eq!(report["files"], 100, "{report}");
+    let script =
+        "echo x >deep/f; plait checkpoint commit deep >/dev/null; plait checkpoint latest .";
+    assert_has(&root(&cluster, script).ok(), &["deep"]);
 }

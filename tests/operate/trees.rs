@@ -192,3 +192,26 @@ fn a_paused_walk_leaves_a_directory_that_is_closed_meanwhile() {
         "{last}"
     );
 }
+
+#[test]
+fn owners_are_those_of_the_callers_user_namespace() {
+    let Some(cluster) = shared(cluster()) else { return };
+    if !plait_harness::require(
+        nobody(&cluster, "unshare -Ur true").output().status.success(),
+        "user namespaces",
+    ) {
+        return;
+    }
+    root(&cluster, "mkdir d; touch d/{mine,roots,others}; chown nobody: d/mine; chown 1234 d/others; plait setquota -u nobody -I 77").ok();
+    let inside = |line: &str| nobody(&cluster, r#"unshare -Ur bash -ec "$1""#).arg(line);
+    for tests in ["-user root", "-group root", "-uid 65534", "-uid +0", "! -gid 0", "-uid 1234"] {
+        let [ours, gnu] =
+            ["plait find", "find"].map(|find| inside(&format!("{find} d {tests} | sort")).ok());
+        assert_eq!(ours, gnu, "{tests}");
+    }
+    let own = &inside("plait quota --json").json()[0];
+    let facts = (&own["name"], &own["files"]["used"], &own["files"]["hard_limit"]);
+    assert_eq!(facts, (&"root".into(), &1.into(), &77.into()));
+    refused(inside("plait quota -u 1234"), "no user 1234");
+    refused(inside("plait quota -a"), "only root");
+}

@@ -6,11 +6,14 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
+use plait_proto::FsError;
 use plait_proto::control::{self, BUFFER_BYTES, IOCTL, Request, Response, Stats};
 use rustix::fs::{FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
 use rustix::ioctl::{Opcode, Updater};
 
+use crate::crawl::descent::Descent;
+use crate::crawl::open_at;
 use crate::mount::table::Table;
 
 pub(crate) const WRONG_ANSWER: &str =
@@ -35,6 +38,7 @@ pub(crate) fn os_error(errno: Errno) -> anyhow::Error {
 pub(crate) struct Located {
     handle: OwnedFd,
     pub(crate) mount_point: PathBuf,
+    is_writable: bool,
 }
 
 impl Located {
@@ -49,9 +53,27 @@ impl Located {
 
     fn with(path: &Path, flags: OFlags, mounts: &Table) -> Result<Self> {
         let handle = rustix::fs::open(path, flags | OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
-        let handle = handle.map_err(os_error)?;
-        let mount_point = mounts.holding(&handle)?.ok_or(NotPlait)?.point.clone();
-        Ok(Self { handle, mount_point })
+        Self::of(handle.map_err(os_error)?, mounts)
+    }
+
+    /// `path` is relative to the top of `descent`. No symbolic link is followed.
+    pub(crate) fn below(descent: &mut Descent, path: &Path, mounts: &Table) -> Result<Self> {
+        let (dir, name) = descent.reach(path)?;
+        Self::of(open_at(dir, name, OFlags::PATH)?, mounts)
+    }
+
+    fn of(handle: OwnedFd, mounts: &Table) -> Result<Self> {
+        let mount = mounts.holding(&handle)?.ok_or(NotPlait)?;
+        Ok(Self { mount_point: mount.point.clone(), is_writable: mount.is_writable(), handle })
+    }
+
+    /// For reaching what is below this directory.
+    pub(crate) fn descent(&self) -> Result<Descent> {
+        Ok(Descent::new(self.handle.try_clone()?))
+    }
+
+    pub(crate) fn check_writable(&self) -> Result<()> {
+        if self.is_writable { Ok(()) } else { Err(FsError::ReadOnly.into()) }
     }
 
     pub(crate) fn stat(&self) -> Result<(FileType, Stat)> {

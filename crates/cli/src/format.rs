@@ -32,7 +32,7 @@ pub(crate) enum What {
         #[arg(value_name = "DIR")]
         dirs: Vec<PathBuf>,
         /// Number the targets from N [default: the lowest free indexes when they join]
-        #[arg(long, value_name = "N")]
+        #[arg(long, value_name = "N", value_parser = crate::units::target_index)]
         index: Option<u32>,
     },
 }

@@ -79,7 +79,7 @@ pub fn mount_options(text: &str) {
     let Some(sloppy) = accepted(Options::parse(&[text], true)) else {
         return assert!(strict.is_none());
     };
-    let essence = |o: &Options| format!("{:?}", (&o.tuning, &o.kernel, &o.key, &o.fixed));
+    let essence = |o: &Options| format!("{:?}", (&o.tuning, &o.kernel, &o.key));
     assert!(strict.is_none_or(|strict| essence(&strict) == essence(&sloppy)));
     let one_by_one = Options::parse(&Vec::from_iter(text.split(',')), true).unwrap();
     assert_eq!(essence(&one_by_one), essence(&sloppy));
@@ -159,7 +159,7 @@ fn plan(text: &str) -> anyhow::Result<LayoutPlan> {
         let flag = word.chars().next().filter(|flag| "EcSio".contains(*flag))?;
         Some((flag, &word[1..]))
     });
-    flags::plan(&Vec::from_iter(flags))
+    flags::plan(&Vec::from_iter(flags), Default::default())
 }
 
 pub fn stripe_flags(text: &str) {

@@ -62,6 +62,16 @@ pub(crate) fn rate(text: &str) -> Result<u64> {
     Ok(rate)
 }
 
+/// `1`, or as `df` and `top` print it: `OST0001` or `OST:1`.
+pub(crate) fn target_index(text: &str) -> Result<u32> {
+    let name = text.trim().to_ascii_uppercase();
+    let digits = name.strip_prefix("OST:").or(name.strip_prefix("OST")).unwrap_or(&name);
+    digits
+        .parse()
+        .ok()
+        .with_context(|| format!("{text:?} is not an index; write it like 1 or OST0001"))
+}
+
 /// The two largest units of a duration, such as `6d23h`.
 pub(crate) fn brief(duration: Duration) -> String {
     let seconds = duration.as_secs();

@@ -154,7 +154,7 @@ impl Client {
 
     /// Notes a read, by the rules of relatime. The MDS hears of it in the next batch.
     pub(crate) fn accessed(&self, ino: Ino, state: &mut State) {
-        let enabled = self.tuning.atime && !self.tuning.read_only;
+        let enabled = self.notes_reads.load(std::sync::atomic::Ordering::Relaxed);
         let written = state.written.map(|written| written.time);
         // Under Direct we cannot know what others have written, so the first read counts.
         let blind = state.lease == Some(Lease::Direct)
@@ -167,10 +167,12 @@ impl Client {
         // An mtime in the future is no reason to note every read.
         let read_since_change = attr.atime == attr.read && attr.atime > changed;
         let behind = !read_since_change && attr.atime <= changed.max(attr.mtime);
+        // An atime in the future must not hide reads from a purge.
+        let noted = attr.atime.min(attr.read);
         if blind
             || behind
             || from_wrong_clock
-            || now.seconds.saturating_sub(attr.atime.seconds) >= ATIME_SECONDS
+            || now.seconds.saturating_sub(noted.seconds) >= ATIME_SECONDS
         {
             let time = now.after(changed.max(attr.read.credible(now)));
             attr.accessed(time, now);

@@ -78,7 +78,7 @@ pub struct Config {
     pub tuning: Tuning,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tuning {
     /// File data, dirty included.
     pub data_cache_bytes: u64,
@@ -179,6 +179,8 @@ pub struct Shared {
     below: OnceLock<Arc<dyn Below>>,
     /// Set by `shutdown`, after which nothing may be buffered.
     closing: AtomicBool,
+    /// Whether reads advance atime. It begins as the tuning says, and a remount can change it.
+    notes_reads: AtomicBool,
     counters: Counters,
     tasks: Mutex<JoinSet<()>>,
 }
@@ -218,6 +220,7 @@ impl Client {
             size_watcher: OnceLock::new(),
             below: OnceLock::new(),
             closing: AtomicBool::new(false),
+            notes_reads: AtomicBool::new(config.tuning.atime && !config.tuning.read_only),
             counters: Counters::default(),
             tasks: Mutex::default(),
             tuning: config.tuning,
@@ -237,6 +240,10 @@ impl Client {
         tasks.spawn(plait_host::own(client.clone().keep_retiring()));
         drop(tasks);
         Ok(client)
+    }
+
+    pub fn set_atime(&self, is_on: bool) {
+        self.notes_reads.store(is_on, SeqCst);
     }
 
     /// Flushes and ends the session. It waits while servers are away.

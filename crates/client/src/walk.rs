@@ -48,7 +48,7 @@ impl Client {
         let what = match self.getattr(ino).await.map(|described| described.attr) {
             Ok(attr) => {
                 search.judge(&find.path, attr.kind(), Some(&attr)).filter(|it| it.report)?;
-                Finding::of(&attr, search.detail)
+                Finding::of(&attr, search)
             }
             Err(FsError::Stale) => return None,
             Err(error) => Finding::Failed(error),

@@ -1,5 +1,7 @@
 //! Answers `plait` commands that arrive by ioctl. The kernel checks no permission for those.
 
+mod view;
+
 use plait_cache::User;
 use plait_client::{Migration, Walker};
 use plait_proto::acl::{EXECUTE, WRITE};
@@ -59,6 +61,10 @@ impl Fs {
         open: &Open,
         request: Request,
     ) -> FsResult<Response> {
+        if request.changes_files() {
+            // A move that is refused halfway must not go on blocking writers.
+            view::check_writable(caller).await.inspect_err(|_| *open.task.lock() = None)?;
+        }
         Ok(match request {
             Request::GetLayout => self.layout(ino).await?,
             Request::SetLayout(plan) => {
@@ -88,6 +94,15 @@ impl Fs {
                 Response::Cache(
                     cache.respond(&self.client, (user, open.file().ok()), request).await?,
                 )
+            }
+            Request::IdMaps => Response::IdMaps(view::id_maps(caller)),
+            Request::MountOptions | Request::SetAtime(_) if !caller.runs_the_mount() => {
+                return Err(FsError::NotPermitted);
+            }
+            Request::MountOptions => Response::MountOptions(self.written_options.clone()),
+            Request::SetAtime(is_on) => {
+                self.client.set_atime(is_on);
+                Response::Done
             }
             Request::Vouch => {
                 self.client.vouch(ino, open.file().ok()).await.map(|()| Response::Done)?
@@ -145,6 +160,7 @@ impl Fs {
             top = self.client.lookup(Place { dir: top, name }).await?.attr.ino;
         }
         let viewer = (!sees_all).then(|| Viewer { uid: caller.uid, groups: caller.groups() });
+        let search = Search { ids: view::id_maps(caller), ..search };
         Ok(self.client.walk(Walk { top, search, viewer, trail: None }))
     }
 

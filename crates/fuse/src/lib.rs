@@ -41,7 +41,7 @@ use crate::convert::Numbering;
 pub use crate::jobs::job_name;
 use crate::kernel::Kernel;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Options {
     /// Shown as the device in the mount table.
     pub source: String,
@@ -54,6 +54,8 @@ pub struct Options {
     pub noexec: bool,
     pub sync: bool,
     pub threads: Option<usize>,
+    /// All the mount's options as they were written, for a remount to compare with.
+    pub written: Vec<String>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -82,6 +84,7 @@ struct Fs {
     backlog: Arc<serve::Backlog>,
     jobs: Arc<jobs::Jobs>,
     page_cache: bool,
+    written_options: Vec<String>,
     /// Whether the kernel says which calls must clear setuid. Set by the handshake.
     kernel_flags_setid: OnceLock<bool>,
 }
@@ -131,6 +134,7 @@ impl Mount {
             backlog: serve::Backlog::new(tuning.data_cache_bytes),
             jobs: jobs::Jobs::new(),
             page_cache: options.page_cache,
+            written_options: options.written.clone(),
             kernel_flags_setid: OnceLock::new(),
         };
         let session =

@@ -55,6 +55,11 @@ impl Syscall {
         }
     }
 
+    /// The descriptor of an `ioctl`.
+    pub(crate) fn descriptor(&self) -> i32 {
+        self.arguments[0] as i32
+    }
+
     /// Whose lock an `fcntl` takes. A 32-bit program has other numbers for the call and for POSIX
     /// locks, but not for OFD locks.
     pub(crate) fn lock_scope(&self) -> Scope {

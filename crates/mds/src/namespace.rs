@@ -331,6 +331,7 @@ impl Context<'_> {
         }
         let (children, parents) = inos.split_at(inos.len() - dirs.len());
         self.admit_names(children, parents)?;
+        self.mds.purges.renaming(children);
 
         let time = self.time();
         let relocate = |txn: &mut Txn, dirs: &mut [Inode], mut child: Inode, from, to| {

@@ -118,7 +118,7 @@ impl Mds {
             let _alone = self.alone();
             self.targets.write().set_duty(&self.tables, call)?;
         }
-        tracing::info!(%target, "the target is now {duty:?}");
+        tracing::info!(%target, "the target is now {duty}");
         self.sync().await
     }
 

@@ -1,6 +1,7 @@
 //! Removes files that a walk found to be old, if they still are.
 
-use std::sync::atomic::Ordering::SeqCst;
+mod renames;
+
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
@@ -9,6 +10,8 @@ use plait_proto::search::Time;
 use plait_proto::walk::{Fate, MAX_PATH_BYTES, MAX_PURGED, Purge};
 use plait_proto::{Attr, FsError, FsResult, Ino, Name};
 
+pub(crate) use self::renames::Purges;
+use self::renames::Watch;
 use crate::namespace::{count_entry, drop_link};
 use crate::records::{Inode, Phase};
 use crate::request::{Context, Step};
@@ -18,28 +21,34 @@ use crate::tables::Txn;
 /// Files whose recalls are under way together.
 const AT_ONCE: usize = 32;
 
+/// A file that is to go, if `place` still has it.
+struct Candidate {
+    place: Place,
+    ino: Ino,
+    path: Vec<u8>,
+}
+
 impl Context<'_> {
-    /// Locks every inode on the way, so no rename can take the file out of `top` meanwhile.
-    fn descend(&mut self, top: Ino, path: &[u8]) -> Step<Option<(Place, Inode)>> {
-        self.reach(top)?;
-        let (mut dir, mut found) = (top, None);
-        for name in path.split(|byte| *byte == b'/') {
-            let place = Place { dir, name: Name::new(name)? };
-            let Some(child) = self.child(&place)? else { return Ok(None) };
-            (dir, found) = (child.attr.ino, Some((place, child)));
-        }
-        Ok(found)
+    /// The rename of a directory holds its lock, so it comes either before this or after the watch.
+    fn enter(&mut self, watch: &Watch, place: &Place) -> Step<Option<Ino>> {
+        self.reach(place.dir)?;
+        let dir = self.child(place)?.filter(|child| child.attr.dir().is_some());
+        Ok(dir.map(|dir| dir.attr.ino).inspect(|dir| watch.entered(*dir, place.dir)))
     }
 
-    fn purge(&mut self, top: Ino, (path, ino): (&[u8], Ino), age: Duration) -> Step<Fate> {
-        let is_it = |(_, Inode { attr, .. }): &(_, Inode)| attr.ino == ino && attr.dir().is_none();
-        let Some((place, child)) = self.descend(top, path)?.filter(is_it) else {
+    fn purge(&mut self, watch: &Watch, file: &Candidate, top: Ino, age: Duration) -> Step<Fate> {
+        let (Candidate { place, path, .. }, ino) = (file, file.ino);
+        self.reach(place.dir)?;
+        let is_it = |Inode { attr, .. }: &Inode| attr.ino == ino && attr.dir().is_none();
+        // A rename that comes after this look cannot show the file to anyone before it is gone.
+        let Some(child) = self.child(place)?.filter(is_it).filter(|_| !watch.has_moved(place.dir))
+        else {
             return Ok(Fate::Gone);
         };
         if self.leases(ino).is_open(ino) || self.is_busy(ino) || child.phase == Phase::Writing {
             return Ok(Fate::Open);
         }
-        if Time::Newest.of(&child.attr) > self.time().minus(age) {
+        if Time::Use.of(&child.attr) > self.time().minus(age) {
             return Ok(Fate::Fresh);
         }
         // The answers to the recalls bring the opens and reads that only clients knew of, and then
@@ -47,7 +56,7 @@ impl Context<'_> {
         self.admit_names(&[ino], &[place.dir])?;
         let (mut dir, mut txn) = (self.directory(place.dir)?, Txn::default());
         count_entry(&mut dir, &child, -1, self.time());
-        self.set_name(&mut txn, &place, None);
+        self.set_name(&mut txn, place, None);
         txn.update(dir);
         let Attr { uid, size, ctime, .. } = child.attr;
         match child.attr.nlink {
@@ -62,20 +71,53 @@ impl Context<'_> {
     }
 }
 
+/// The directories on the way to the last file, each with its name.
+type Trail = Vec<(Name, Ino)>;
+
 impl Mds {
+    /// Follows `path` from where it parts with `trail`. It locks one step at a time.
+    async fn descend(
+        &self,
+        watch: &Watch,
+        (top, trail): (Ino, &mut Trail),
+        path: &[u8],
+    ) -> FsResult<Option<Place>> {
+        let mut dirs = path.split(|byte| *byte == b'/');
+        let name = Name::new(dirs.next_back().unwrap_or_default())?;
+        let shared = trail.iter().zip(dirs.clone()).take_while(|(a, b)| a.0.as_bytes() == *b);
+        trail.truncate(shared.count());
+        let mut dir = trail.last().map_or(top, |(_, dir)| *dir);
+        for name in dirs.skip(trail.len()) {
+            let place = Place { dir, name: Name::new(name)? };
+            let Some(inner) = self.run_aside(|cx| cx.enter(watch, &place)).await? else {
+                return Ok(None);
+            };
+            dir = inner;
+            trail.push((place.name, dir));
+            tokio::task::consume_budget().await;
+        }
+        Ok(Some(Place { dir, name }))
+    }
+
     pub(crate) async fn purge(&self, Purge { top, age, files }: Purge) -> FsResult<Vec<Fate>> {
         if files.len() > MAX_PURGED || files.iter().any(|(path, _)| path.len() > 2 * MAX_PATH_BYTES)
         {
             return Err(FsError::BadMessage);
         }
-        let purges = files.into_iter().map(|(path, ino)| async move {
-            let fate = self.run_aside(|cx| cx.purge(top, (&path, ino), age)).await;
-            fate.unwrap_or_else(Fate::Failed)
-        });
-        self.purges.fetch_add(1, SeqCst);
-        let fates = stream::iter(Vec::from_iter(purges)).buffered(AT_ONCE).collect().await;
-        self.purges.fetch_sub(1, SeqCst);
+        let (purging, mut trail, mut purges) = (self.purges.begin(), Trail::new(), Vec::new());
+        let watch = purging.watch();
+        for (path, ino) in files {
+            let place = self.descend(watch, (top, &mut trail), &path).await;
+            purges.push(async move {
+                let Some(place) = place? else { return Ok(Fate::Gone) };
+                let file = Candidate { place, ino, path: path.into_vec() };
+                self.run_aside(|cx| cx.purge(watch, &file, top, age)).await
+            });
+        }
+        let fates = stream::iter(purges).buffered(AT_ONCE).collect::<Vec<_>>().await;
+        drop(purging);
         self.littered.notify_one();
-        self.sync().await.map(|()| fates)
+        self.sync().await?;
+        Ok(fates.into_iter().map(|fate| fate.unwrap_or_else(Fate::Failed)).collect())
     }
 }

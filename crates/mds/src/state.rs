@@ -61,8 +61,7 @@ pub(crate) struct Mds {
     pub durable: AtomicU64,
     /// Counts the times that a target has said that it lost writes.
     pub target_losses: AtomicU64,
-    /// Those under way.
-    pub purges: AtomicU64,
+    pub purges: crate::purge::Purges,
     pub servers: ObjectServers,
     pub announcements: crate::announce::Announcements,
     pub polls: Polls,
@@ -330,7 +329,7 @@ impl Drop for State<'_> {
                 session.activity().recalls.extend(grants.iter().map(|(ino, _)| (*ino, now)));
             }
         }
-        let purging = self.mds.purges.load(Relaxed) > 0;
+        let purging = self.mds.purges.are_under_way();
         self.tell(recalls, |grants| Recall { grants, purging });
     }
 }

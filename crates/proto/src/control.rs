@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::cache::{self, CacheError};
 use crate::cluster::{Status, Targets, Wire};
 use crate::codec::{self, MAX_MESSAGE_BYTES};
+use crate::id_map::IdMaps;
 use crate::jobs::Activity;
 use crate::quota::{GetQuotas, Quota};
 use crate::search::Search;
@@ -21,7 +22,7 @@ use crate::{FileBody, FsError, FsId, FsResult, Ino, LayoutPlan, Name, SessionId}
 pub const BUFFER_BYTES: usize = 16_000;
 /// `_IOWR('P', 0xa7, [u8; BUFFER_BYTES])`.
 pub const IOCTL: u32 = 3 << 30 | (BUFFER_BYTES as u32) << 16 | (b'P' as u32) << 8 | 0xa7;
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
@@ -55,6 +56,35 @@ pub enum Request {
     Vouch,
     /// Syncs every file that this mount may have written under a lease that it still has.
     SyncAll,
+    /// Those of the caller's user namespace.
+    IdMaps,
+    /// These two are for root and the mount's own user, after or before a remount.
+    MountOptions,
+    SetAtime(bool),
+}
+
+impl Request {
+    /// Whether a read-only mount refuses it. No wildcard: a new variant forces a decision.
+    pub fn changes_files(&self) -> bool {
+        match self {
+            Self::SetLayout(_) | Self::Move { .. } | Self::MoveOn(_) => true,
+            Self::GetLayout
+            | Self::Targets
+            | Self::Status
+            | Self::Stats
+            | Self::Identify
+            | Self::Quotas(_)
+            | Self::Walk { .. }
+            | Self::WalkOn
+            | Self::Activity
+            | Self::Cache(_)
+            | Self::Vouch
+            | Self::SyncAll
+            | Self::IdMaps
+            | Self::MountOptions
+            | Self::SetAtime(_) => false,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -90,6 +120,9 @@ pub enum Response {
     },
     Activity(Activity),
     Cache(Result<cache::Reply, CacheError>),
+    IdMaps(IdMaps),
+    /// Comma-separated lists, as they were written.
+    MountOptions(Vec<String>),
 }
 
 /// One mount's counters since it started, and the state of its caches.

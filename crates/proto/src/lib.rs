@@ -14,6 +14,7 @@ pub mod cluster;
 pub mod codec;
 pub mod control;
 pub mod glob;
+pub mod id_map;
 pub mod jobs;
 pub mod lock;
 pub mod mds;

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+use crate::id_map::IdMaps;
 use crate::{Attr, Kind, TargetId, Timestamp, glob};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,7 +24,9 @@ pub enum Time {
     Access,
     Modify,
     Change,
-    Newest,
+    /// When it was last read, written or changed. Setting a time counts as a change, and the time
+    /// that is set counts for nothing.
+    Use,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -87,6 +90,8 @@ pub struct Search {
     pub min_depth: u16,
     pub max_depth: u16,
     pub detail: Detail,
+    /// Owners are tested and reported as the asker's user namespace shows them.
+    pub ids: IdMaps,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -100,7 +105,7 @@ fn last_name(path: &[u8]) -> &[u8] {
 }
 
 impl Number {
-    fn of(self, attr: &Attr) -> Option<u64> {
+    fn of(self, attr: &Attr, ids: &IdMaps) -> Option<u64> {
         let last = || {
             let layout = &attr.file()?.layout;
             layout.components().get(usize::from(layout.components_for(attr.size)) - 1)
@@ -109,8 +114,8 @@ impl Number {
             Self::Size => attr.shown_size(),
             Self::Links => attr.nlink.into(),
             Self::Inode => attr.ino.0,
-            Self::Uid => attr.uid.into(),
-            Self::Gid => attr.gid.into(),
+            Self::Uid => ids.users.shown(attr.uid).into(),
+            Self::Gid => ids.groups.shown(attr.gid).into(),
             Self::Project => attr.project.into(),
             Self::StripeCount => last()?.targets.len() as u64,
             Self::StripeSize => last()?.stripe_bytes,
@@ -124,7 +129,7 @@ impl Time {
             Self::Access => attr.atime,
             Self::Modify => attr.mtime,
             Self::Change => attr.ctime,
-            Self::Newest => attr.atime.max(attr.mtime).max(attr.ctime),
+            Self::Use => attr.read.max(attr.ctime),
         }
     }
 }
@@ -137,14 +142,14 @@ fn is_in_pool(attr: &Attr, name: &str) -> bool {
 }
 
 impl Test {
-    fn holds(&self, path: &[u8], kind: Kind, attr: Option<&Attr>) -> Option<bool> {
+    fn holds(&self, path: &[u8], kind: Kind, attr: Option<&Attr>, ids: &IdMaps) -> Option<bool> {
         Some(match self {
             Self::True | Self::Report | Self::Prune => true,
             Self::Name { pattern, any_case } => glob::matches(pattern, last_name(path), *any_case),
             Self::Path { pattern, any_case } => glob::matches(pattern, path, *any_case),
             Self::Kind(kinds) => kinds.contains(&kind),
             Self::Number { of, least, most } => {
-                of.of(attr?).is_some_and(|number| (*least..=*most).contains(&number))
+                of.of(attr?, ids).is_some_and(|number| (*least..=*most).contains(&number))
             }
             Self::Time { of, after, up_to } => *after < of.of(attr?) && of.of(attr?) <= *up_to,
             Self::Mode { mask, bits } => attr?.mode & mask == *bits,
@@ -170,7 +175,8 @@ impl Search {
         while let Some(Step { test, skip_if_true, skip_if_false }) = self.program.get(at) {
             verdict.report |= matches!(test, Test::Report);
             verdict.prune |= matches!(test, Test::Prune);
-            let skip = if test.holds(path, kind, attr)? { skip_if_true } else { skip_if_false };
+            let skip =
+                if test.holds(path, kind, attr, &self.ids)? { skip_if_true } else { skip_if_false };
             at += 1 + usize::from(*skip);
         }
         (attr.is_some() || !verdict.report || self.detail == Detail::Paths).then_some(verdict)

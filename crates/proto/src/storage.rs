@@ -82,7 +82,17 @@ pub enum Duty {
     Removed,
 }
 
-/// Needs the admin key. A target can be removed once it is draining and no file names it.
+impl std::fmt::Display for Duty {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str(match self {
+            Self::Active => "active",
+            Self::Draining => "draining",
+            Self::Removed => "removed",
+        })
+    }
+}
+
+/// A target can be removed once it is draining and no file names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SetDuty {
     pub target: TargetId,

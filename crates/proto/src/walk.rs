@@ -180,10 +180,11 @@ impl std::ops::AddAssign for Sum {
 }
 
 impl Finding {
-    pub fn of(attr: &Attr, detail: Detail) -> Self {
+    pub fn of(attr: &Attr, search: &Search) -> Self {
         let sum = Sum { files: 1, size: attr.shown_size(), bytes: attr.bytes() };
-        let Attr { ino, nlink: links, uid, project, .. } = *attr;
-        match detail {
+        let Attr { ino, nlink: links, project, .. } = *attr;
+        let uid = search.ids.users.shown(attr.uid);
+        match search.detail {
             Detail::Paths => Self::Path,
             Detail::Sums if links <= 1 && attr.dir().is_none() => Self::Sum(sum),
             _ => Self::Facts(Facts { ino, kind: attr.kind(), links, uid, project, sum }),

@@ -163,21 +163,14 @@ def a_late_release_spares_the_next_description(a: Path, b: Path) -> None:
 
     def cycle(name: str) -> None:
         far = rw(b / name)
-        for _ in range(300):
+        for _ in range(3000):
             fd = rw(a / name)
             lock(fd, F_OFD_SETLK, F_WRLCK)
             with refused(errno.EAGAIN):
                 lock(far, F_OFD_SETLK, F_WRLCK)
             os.close(fd)
-            fd = rw(a / name)
-            lock(fd, F_OFD_SETLK, F_WRLCK, 0, 1)
-            lock(far, F_OFD_SETLKW, F_WRLCK, 1, 1)
-            with refused(errno.EAGAIN):
-                lock(far, F_OFD_SETLK, F_WRLCK, 0, 1)
-            lock(far, F_OFD_SETLK, F_UNLCK)
-            os.close(fd)
 
-    together(*(partial(cycle, f"f{n}") for n in range(3)))
+    together(*(partial(cycle, f"f{n}") for n in range(4)))
 
 
 @case

@@ -172,6 +172,12 @@ fn run_workload(
     let plot = flags.plot.as_deref().filter(|_| launch.rank == 0);
     if let Some(plot) = plot {
         // Now, and not after a long run.
+        let is_svg = plot.extension().is_none_or(|kind| kind.eq_ignore_ascii_case("svg"));
+        ensure!(
+            is_svg,
+            "--plot draws SVG only; name the file {}",
+            shown(plot.with_extension("svg"))
+        );
         let has_place = std::path::absolute(plot)?.parent().is_some_and(Path::is_dir);
         ensure!(has_place && !plot.is_dir(), "--plot {} names no file in a directory", shown(plot));
     }

@@ -2,13 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use futures_util::future::try_join_all;
-use plait_net::{CallError, Connection};
+use plait_net::Connection;
+use plait_proto::MAX_PAYLOAD_BYTES;
 use plait_proto::cluster::{GetTargets, TargetInfo, Wire};
 use plait_proto::oss::{Sink, Source};
-use plait_proto::{FsError, MAX_PAYLOAD_BYTES};
 use serde::Serialize;
 
 use super::job::Tally;
@@ -151,9 +151,6 @@ async fn lane(
             Some(data) => connection.call_with(&Sink { length }, std::slice::from_ref(data)).await,
             None => connection.call_with(&Source { length }, &[]).await,
         };
-        if let Err(CallError::Remote(FsError::UnknownOperation(_))) = answer {
-            bail!("the server is too old to be measured");
-        }
         let fetched = answer?.1.len();
         ensure!(data.is_some() || fetched == length as usize, "the server sent too little");
         let ended = Instant::now();

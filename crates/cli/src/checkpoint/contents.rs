@@ -1,6 +1,7 @@
 //! What is in a checkpoint's directory: syncing it, comparing it with its record, and removing it.
 
 use std::ffi::{OsStr, OsString};
+use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -15,6 +16,7 @@ use rustix::io::Errno;
 use super::record::{Record, Shape};
 use crate::control::{self, os_error};
 use crate::copy::draft::is_draft;
+use crate::crawl::descent::Descent;
 use crate::crawl::{self, Entry, Facts, Visitor, open_at};
 use crate::mount::table::Table;
 use crate::output::shown;
@@ -141,9 +143,11 @@ pub(super) fn present_name(parent: &OwnedFd, record: &Record) -> Result<OsString
 /// So that one which is write-protected is not removed in part.
 pub(super) fn check_removable(parent: &OwnedFd, record: &Record) -> Result<()> {
     let dirs = record.items.iter().filter(|(_, shape)| *shape == Shape::Directory);
+    let mut descent = Descent::new(parent.try_clone()?);
     for path in dirs.map(|(path, _)| path.as_path()).chain([Path::new("")]) {
-        let (path, access) = (Path::new(&record.name).join(path), fs::Access::WRITE_OK);
-        fs::accessat(parent, path, access, AtFlags::EACCESS).map_err(os_error)?;
+        let path = Path::new(&record.name).join(path);
+        let (dir, name) = descent.reach(&path)?;
+        fs::accessat(dir, name, fs::Access::WRITE_OK, AtFlags::EACCESS).map_err(os_error)?;
     }
     Ok(())
 }
@@ -154,8 +158,9 @@ pub(super) fn condition(parent: &OwnedFd, record: &Record) -> Result<Condition> 
         return Ok(Condition::Absent);
     }
     // Directories come first, so no link that has taken the place of one is followed.
+    let mut descent = Descent::new(open_at(parent, &record.name, OFlags::PATH)?);
     for (path, shape) in &record.items {
-        let found = Facts::at(parent, Path::new(&record.name).join(path));
+        let found = descent.reach(path).and_then(|(dir, name)| Facts::at(dir, name));
         if found.with_context(|| shown(path))?.map(|facts| Shape::of(&facts)) != Some(*shape) {
             return Ok(Condition::Changed(path.clone()));
         }
@@ -163,23 +168,22 @@ pub(super) fn condition(parent: &OwnedFd, record: &Record) -> Result<Condition> 
     Ok(Condition::Complete)
 }
 
-/// Opens `path` below `top` a name at a time, on the same filesystem. `None` if it is no directory.
-fn descend(top: &OwnedFd, path: &Path) -> Result<Option<OwnedFd>> {
-    let (mut dir, device) = (top.try_clone()?, Facts::of(top)?.identity().0);
-    for name in path {
-        let is_own =
-            |found: Facts| found.kind() == FileType::Directory && found.identity().0 == device;
-        if !Facts::at(&dir, name)?.is_some_and(is_own) {
-            return Ok(None);
-        }
-        dir = open_at(&dir, name, OFlags::DIRECTORY | OFlags::PATH)?;
-    }
-    Ok(Some(dir))
+/// Whether a directory could not be opened because it has gone, or something else has its name.
+fn is_no_directory(error: &anyhow::Error) -> bool {
+    let kind = error.downcast_ref().map(io::Error::kind);
+    matches!(kind, Some(ErrorKind::NotFound | ErrorKind::NotADirectory))
 }
 
 /// Removes what was published and has not changed since. Says whether that was all there was.
 pub(super) fn remove(parent: &OwnedFd, record: &Record) -> Result<bool> {
-    let Some(top) = descend(parent, record.name.as_ref())? else { return Ok(true) };
+    let top = match open_at(parent, &record.name, OFlags::DIRECTORY | OFlags::PATH) {
+        Err(error) if is_no_directory(&error) => return Ok(true),
+        top => top?,
+    };
+    let device = Facts::of(parent)?.identity().0;
+    if Facts::of(&top)?.identity().0 != device {
+        return Ok(true);
+    }
     if Facts::of(&top)?.identity().1 != record.ino {
         return Ok(false);
     }
@@ -188,13 +192,17 @@ pub(super) fn remove(parent: &OwnedFd, record: &Record) -> Result<bool> {
         Err(Errno::NOTEMPTY | Errno::EXIST) => Ok(false),
         Err(errno) => Err(os_error(errno)),
     };
+    let mut descent = Descent::new(top);
     for (path, shape) in record.items.iter().rev() {
-        let Some((above, name)) = path.parent().zip(path.file_name()) else { continue };
-        let Some(dir) = descend(&top, above)? else { continue };
-        if Facts::at(&dir, name)?.is_some_and(|facts| Shape::of(&facts) == *shape) {
+        let (dir, name) = match descent.reach(path) {
+            Err(error) if is_no_directory(&error) => continue,
+            reached => reached?,
+        };
+        let is_own = Facts::of(dir)?.identity().0 == device;
+        if is_own && Facts::at(dir, name)?.is_some_and(|facts| Shape::of(&facts) == *shape) {
             let flags =
                 if *shape == Shape::Directory { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-            unlink(&dir, name, flags).with_context(|| shown(path))?;
+            unlink(dir, name, flags).with_context(|| shown(path))?;
         }
     }
     unlink(parent, &record.name, AtFlags::REMOVEDIR)

@@ -3,6 +3,7 @@
 //! Everything is reached from an open directory, so no symbolic link is followed below the top,
 //! even one that takes a directory's place meanwhile.
 
+pub(crate) mod descent;
 pub(crate) mod meter;
 
 use std::ffi::{OsStr, OsString};

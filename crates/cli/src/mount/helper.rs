@@ -3,12 +3,11 @@
 use std::ffi::OsString;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use clap::Parser;
-use rustix::mount::{MountFlags, mount_remount};
 
 use super::options::Options;
-use super::{Args, Plan, mount_point, table};
+use super::{Args, Plan, remount};
 use crate::output::{self, shown};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -68,7 +67,7 @@ pub(crate) fn run(caller: Caller, argv: Vec<OsString>) -> Result<()> {
     let HelperArgs { source, mount_point: point, options, sloppy, fake, verbose, .. } =
         HelperArgs::try_parse_from(argv)?;
     if Options::parse(&options, true)?.remount {
-        return remount(point.as_ref(), &options, sloppy, fake);
+        return remount::run(point.as_ref(), &options, sloppy, fake);
     }
     // That helper adds `suid,dev` on its own, so we could not tell whether they were asked for.
     ensure!(caller == Caller::Mount, "run `plait mount`, or `mount -t plait` with that type");
@@ -87,38 +86,4 @@ pub(crate) fn run(caller: Caller, argv: Vec<OsString>) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// Changes the flags that the kernel enforces on this one mount; its daemon knows nothing of it.
-fn remount(point: &Path, lists: &[String], sloppy: bool, fake: bool) -> Result<()> {
-    let entry = table::plait_at(&mount_point(point)?)?
-        .with_context(|| format!("Plait is not mounted on {}; mount it first", shown(point)))?;
-    // mount(8) hands back what the kernel lists, and FUSE's helper adds `suid,dev` unasked.
-    let unasked = ["user_id", "group_id", "max_read", "seclabel", "suid", "dev"];
-    let asked = lists.iter().flat_map(|list| list.split(','));
-    let asked = asked.filter(|option| !unasked.contains(&option.split('=').next().unwrap_or("")));
-    let kept = entry.flags.split(',').filter(|flag| ["nosuid", "nodev"].contains(flag));
-    let all = Vec::from_iter(["suid", "dev"].into_iter().chain(kept).chain(asked));
-    let Options { tuning, kernel, fixed, .. } = Options::parse(&all, sloppy)?;
-    ensure!(
-        tuning.read_only || !entry.read_only,
-        "{} was mounted read-only; to write, unmount it and mount it again",
-        shown(point)
-    );
-    if !fixed.is_empty() {
-        // Not an error: mount(8) adds the options in fstab, which the mount already has.
-        output::note(format!("a remount does not change {}; unmount first", fixed.join(", ")));
-    }
-    let mut flags = MountFlags::BIND;
-    flags.set(MountFlags::RDONLY, tuning.read_only);
-    flags.set(MountFlags::NOSUID, !kernel.suid);
-    flags.set(MountFlags::NODEV, !kernel.dev);
-    flags.set(MountFlags::NOEXEC, kernel.noexec);
-    if fake {
-        return Ok(());
-    }
-    mount_remount(&entry.point, flags, "").map_err(|error| {
-        let cure = "a remount needs root, and `ro` that no file is open for writing";
-        anyhow!("cannot remount {}: {error}; {cure}", shown(point))
-    })
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod helper;
 pub(crate) mod options;
+mod remount;
 mod session;
 pub(crate) mod table;
 
@@ -74,8 +75,9 @@ impl Plan {
         let own = Options::parse(&args.options, args.sloppy)?;
         ensure!(!own.remount, "to change a mount, run `mount -o remount`");
         let config = Config::find(own.config.as_deref().or(named_config))?;
-        let mut options =
-            Options::parse(&[&config.mount.options[..], &args.options].concat(), args.sloppy)?;
+        let written = [&config.mount.options[..], &args.options].concat();
+        let mut options = Options::parse(&written, args.sloppy)?;
+        options.kernel.written = written;
         if !own.source_addresses.is_empty() {
             options.source_addresses = own.source_addresses;
         }

@@ -19,6 +19,7 @@ const CACHE_BYTES: u64 = 2 << 30;
 /// A local disk that takes this long is ailing, and a recall can still bear to wait for it.
 const CACHE_TIMEOUT: Duration = Duration::from_secs(1);
 
+#[derive(PartialEq)]
 pub(crate) struct Options {
     pub(crate) tuning: plait_client::Tuning,
     pub(crate) kernel: plait_fuse::Options,
@@ -34,8 +35,6 @@ pub(crate) struct Options {
     pub(crate) key: Option<PathBuf>,
     pub(crate) log: Option<PathBuf>,
     pub(crate) remount: bool,
-    /// The options given that only a new mount can apply.
-    pub(crate) fixed: Vec<&'static str>,
 }
 
 type Switch = fn(&mut Options, bool);
@@ -65,7 +64,7 @@ const SETTINGS: &[(&str, Setter)] = &[
     ("stop_timeout", |o, text| duration(text).map(|time| o.stop_timeout = time)),
     ("threads", |o, text| threads(text).map(|n| o.kernel.threads = Some(n))),
     ("transport", |o, text| parse_transport(text).map(|choice| o.transport = Some(choice))),
-    ("source_address", |o, text| parse_ip(text).map(|ip| o.source_addresses.push(ip))),
+    ("source_address", |o, text| parse_ip(text).map(|ip| o.add_source_address(ip))),
     ("rdma_memory", |o, text| size(text).map(|n| o.rdma_memory_bytes = Some(n))),
     ("metrics", |o, text| parse_address(text).map(|address| o.metrics = Some(address))),
     ("subdir", |o, text| subdir(text).map(|path| o.kernel.subdir = path)),
@@ -122,7 +121,6 @@ impl Options {
             key: None,
             log: None,
             remount: false,
-            fixed: Vec::new(),
         };
         options.kernel.allow_other = rustix::process::geteuid().is_root();
         let all = lists.iter().flat_map(|list| list.as_ref().split(',')).map(str::trim);
@@ -139,6 +137,17 @@ impl Options {
         Some(plait_cache::Config { dir, size_bytes, timeout: self.cache_timeout })
     }
 
+    /// Whether the option `name` changes how Plait behaves.
+    pub(super) fn has_effect(name: &str) -> bool {
+        names().any(|known| known == name)
+    }
+
+    fn add_source_address(&mut self, ip: IpAddr) {
+        if !self.source_addresses.contains(&ip) {
+            self.source_addresses.push(ip);
+        }
+    }
+
     /// Returns whether the option is known.
     fn apply(&mut self, option: &str) -> Result<bool> {
         let (name, value) = option.split_once('=').map_or((option, None), |(n, v)| (n, Some(v)));
@@ -153,13 +162,11 @@ impl Options {
         {
             ensure!(value.is_none(), "it takes no value; write `{name}` alone");
             set(self, name == *on);
-            self.fixed.extend(["sync", "page_cache"].into_iter().find(|fixed| *fixed == name));
         } else if let Some((name, set)) = SETTINGS.iter().find(|(known, _)| *known == name) {
             let Some(value) = value.filter(|value| !value.is_empty()) else {
                 bail!("it needs a value; write `{name}=VALUE`");
             };
             set(self, value)?;
-            self.fixed.extend(Some(*name).filter(|name| !["config", "key", "log"].contains(name)));
         } else if name == "remount" {
             self.remount = true;
         } else {

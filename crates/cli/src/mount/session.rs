@@ -14,8 +14,8 @@ use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::Plan;
 use super::table::{self, Entry};
+use super::{Plan, remount};
 use crate::daemon::{self, Daemon};
 use crate::metrics::{self, Exporter};
 use crate::output::{describe, shown};
@@ -63,6 +63,14 @@ pub(super) async fn serve(plan: Plan, mut daemon: Daemon) -> Result<()> {
         // Or the MDS would wait for this client after its next restart.
         let _ = timeout(FAREWELL, client.shutdown()).await;
         return Err(error);
+    }
+    if let Some(entry) = entry.clone() {
+        let client = client.clone();
+        std::thread::Builder::new().name("remounts".into()).spawn(move || {
+            if let Err(error) = remount::follow_atime(&entry, &client) {
+                tracing::warn!("atime will not follow a remount: {}", describe(&error));
+            }
+        })?;
     }
     metrics::mount::publish(&exporter, client.clone(), cache.clone(), point.clone());
     tracing::info!("mounted on {}", shown(&point));

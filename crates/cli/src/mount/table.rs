@@ -12,6 +12,8 @@ use rustix::mount::{UnmountFlags, unmount};
 
 use crate::output::shown;
 
+pub(super) const MOUNTINFO: &str = "/proc/self/mountinfo";
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Entry {
     id: u64,
@@ -22,15 +24,17 @@ pub(crate) struct Entry {
     pub(crate) is_plait: bool,
     /// The filesystem itself is read-only, not only this view of it.
     pub(crate) read_only: bool,
-    /// Like `rw,nosuid,nodev`.
-    pub(crate) flags: String,
+    /// Those of this view and then those of the filesystem, like `rw,nosuid,rw,allow_other`.
+    options: String,
+    /// Like `mds1:/subdir`.
+    pub(crate) source: String,
 }
 
 pub(crate) struct Table(Vec<Entry>);
 
 impl Table {
     pub(crate) fn read() -> Result<Self> {
-        let text = std::fs::read("/proc/self/mountinfo").context("cannot list mounts in /proc")?;
+        let text = std::fs::read(MOUNTINFO).context("cannot list mounts in /proc")?;
         Ok(Self::parse(&text))
     }
 
@@ -44,6 +48,14 @@ impl Table {
             |upper: &Entry, lower: &Entry| upper.parent == lower.id && upper.point == lower.point;
         let on_top = move |entry: &&Entry| !self.0.iter().any(|other| covers(other, entry));
         self.0.iter().filter(|entry| entry.is_plait).filter(on_top)
+    }
+
+    /// Whether reads advance atime through any view of the filesystem that `entry` shows. `None`
+    /// if there is no view.
+    pub(super) fn wants_atime(&self, entry: &Entry) -> Option<bool> {
+        let views =
+            self.0.iter().filter(|view| view.is_plait && view.connection == entry.connection);
+        views.map(|view| view.is_writable() && !view.has_option("noatime")).max()
     }
 
     /// The Plait mount, if any, that an open file is on.
@@ -71,7 +83,8 @@ fn parse(line: &[u8]) -> Option<Entry> {
         point: OsString::from_vec(unescape(fields[4])).into(),
         is_plait: text(dash + 1)? == "fuse.plait",
         read_only: fields.get(dash + 3)?.starts_with(b"ro"),
-        flags: text(5)?.to_owned(),
+        options: format!("{},{}", text(5)?, String::from_utf8_lossy(fields[dash + 3])),
+        source: String::from_utf8_lossy(&unescape(fields[dash + 2])).into(),
     })
 }
 
@@ -94,6 +107,14 @@ fn unescape(mut rest: &[u8]) -> Vec<u8> {
 }
 
 impl Entry {
+    pub(super) fn has_option(&self, option: &str) -> bool {
+        self.options.split(',').any(|own| own == option)
+    }
+
+    pub(crate) fn is_writable(&self) -> bool {
+        !self.has_option("ro")
+    }
+
     /// Whether this mount is still the one at its mount point.
     pub(crate) fn is_mounted(&self) -> Result<bool> {
         let same = |now: Self| (now.id, now.connection) == (self.id, self.connection);

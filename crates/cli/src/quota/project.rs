@@ -9,7 +9,9 @@ use plait_proto::walk::{Facts, Finding};
 
 use crate::admin::Admin;
 use crate::config::Config;
+use crate::control::Located;
 use crate::daemon;
+use crate::mount::table::Table;
 use crate::output::{Lines, Reports};
 use crate::tree::expression::Expression;
 use crate::tree::{Tree, search};
@@ -67,6 +69,7 @@ fn show(path: &Path, recursive: bool) -> Result<()> {
 }
 
 async fn tag(path: &Path, project: u32, only_top: bool, config: Result<Config>) -> Result<()> {
+    Located::itself(path, &Table::read()?)?.check_writable()?;
     let admin = Admin::connect(config, Some(path)).await?;
     let is_in = Test::Number { of: Number::Project, least: project.into(), most: project.into() };
     let strays = Expression::Any(vec![Expression::Test(is_in), Expression::Test(Test::Report)]);

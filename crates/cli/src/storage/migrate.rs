@@ -22,6 +22,7 @@ use crate::control::{self, Located, WRONG_ANSWER};
 use crate::mount::table::Table;
 use crate::output::{self, Reports};
 use crate::stripe::flags::{self, Flags};
+use crate::stripe::inherit::Inherited;
 use crate::tree::expression::Expression;
 use crate::tree::{Tree, search};
 
@@ -39,8 +40,8 @@ pub(crate) struct Args {
     manner: Manner,
 }
 
-struct Run {
-    to: Destination,
+struct Run<'a> {
+    typed: Vec<(char, &'a str)>,
     manner: Manner,
     mounts: Table,
     progress: Progress,
@@ -48,16 +49,14 @@ struct Run {
 }
 
 pub(crate) fn run(args: &Args, matches: &ArgMatches) -> Result<()> {
-    let to = match args.layout.typed(matches)?[..] {
-        [] => Destination::Afresh { pool: None },
-        [('p', pool)] if flags::pool(pool).is_some() => {
-            Destination::Afresh { pool: flags::pool(pool) }
-        }
-        ref typed => Destination::Plan(flags::plan(typed)?),
-    };
+    let typed = args.layout.typed(matches)?;
+    if !typed.is_empty() {
+        // A mistake in the flags is reported once, and not for each file.
+        flags::plan(&typed, Inherited::default())?;
+    }
     let (manner, mounts) = (args.manner, Table::read()?);
     let progress = Progress::new("migrating".into(), 0, manner);
-    let mut run = Run { to, manner, mounts, progress, reports: Reports::new(false) };
+    let mut run = Run { typed, manner, mounts, progress, reports: Reports::new(false) };
     args.paths.iter().try_for_each(|path| run.take(path))?;
     while let Some(path) = args.null.then(read_path).transpose()?.flatten() {
         run.take(Path::new(OsStr::from_bytes(&path)))?;
@@ -78,23 +77,26 @@ fn read_path() -> Result<Option<Vec<u8>>> {
     Ok(Some(path))
 }
 
-impl Run {
+impl Run<'_> {
     fn take(&mut self, path: &Path) -> Result<()> {
         let done = Located::new(path, &self.mounts).and_then(|found| match found.stat()?.0 {
-            FileType::Directory => self.tree(path),
+            FileType::Directory => self.tree(path, &found),
             _ => self.file(&found),
         });
         self.progress.aside(|| self.reports.conclude(path, done))
     }
 
-    fn tree(&mut self, top: &Path) -> Result<()> {
+    fn tree(&mut self, top: &Path, found: &Located) -> Result<()> {
+        found.check_writable()?;
+        let mut descent = found.descent()?;
         let files = [Test::Kind(vec![Kind::File]), Test::Report].map(Expression::Test);
         let top = top.join("");
         let mut tree =
             Tree::open(&top, search(&top, &Expression::All(files.into()), Detail::Paths))?;
         while let Some(finds) = tree.page()? {
             for path in finds.iter().map(|find| Path::new(OsStr::from_bytes(&find.path))) {
-                let done = Located::itself(path, &self.mounts).and_then(|found| self.file(&found));
+                let found = Located::below(&mut descent, path.strip_prefix(&top)?, &self.mounts);
+                let done = found.and_then(|found| self.file(&found));
                 self.progress.aside(|| self.reports.conclude(path, done))?;
             }
         }
@@ -102,10 +104,22 @@ impl Run {
     }
 
     fn file(&self, found: &Located) -> Result<()> {
-        ensure!(found.stat()?.0 == FileType::RegularFile, "only files have data to move");
+        let (kind, stat) = found.stat()?;
+        ensure!(kind == FileType::RegularFile, "only files have data to move");
+        found.check_writable()?;
         let file = found.open(OFlags::NOATIME).or_else(|_| found.open(OFlags::RDONLY))?;
+        let to = match self.typed[..] {
+            [] => Destination::Afresh { pool: None },
+            [('p', pool)] if flags::pool(pool).is_some() => {
+                Destination::Afresh { pool: flags::pool(pool) }
+            }
+            ref typed => {
+                let inherited = Inherited::of(&file, Some(stat.st_size as u64))?;
+                Destination::Plan(flags::plan(typed, inherited)?)
+            }
+        };
         for block in self.manner.tries() {
-            let Err(error) = self.copy(&file, *block) else {
+            let Err(error) = self.copy(&file, &to, *block) else {
                 self.progress.moved_one();
                 return Ok(());
             };
@@ -120,8 +134,8 @@ impl Run {
         Err(OVERTAKEN.into())
     }
 
-    fn copy(&self, file: &OwnedFd, block: bool) -> Result<()> {
-        let (mut request, mut known) = (Request::Move { to: self.to.clone(), block }, None);
+    fn copy(&self, file: &OwnedFd, to: &Destination, block: bool) -> Result<()> {
+        let (mut request, mut known) = (Request::Move { to: to.clone(), block }, None);
         loop {
             let (before, whole) = known.unwrap_or((0, 0));
             let (copied, total, ended) = match control::ask(file, &request)? {

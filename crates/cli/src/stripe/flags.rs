@@ -8,6 +8,7 @@ use plait_proto::{
     TargetId,
 };
 
+use super::inherit::Inherited;
 use crate::units;
 
 /// A bare size below this is in KiB, since so few bytes could not be meant.
@@ -78,16 +79,23 @@ struct Draft<'a> {
     index: Option<&'a str>,
     pool: Option<&'a str>,
     targets: Vec<&'a str>,
+    /// Stands in for `count`, `index` and `targets`.
+    kept: Option<Spread>,
 }
 
-/// `flags` has the letters `E`, `c`, `S`, `i`, `p` and `o`, each with its value.
-pub(crate) fn plan(flags: &[(char, &str)]) -> Result<LayoutPlan> {
+/// Whether the flags ask for no shape of their own.
+pub(super) fn are_defaults(flags: &[(char, &str)]) -> bool {
+    flags.iter().all(|flag| matches!(flag, ('c' | 'S', "0") | ('i', "-1") | ('p', _)))
+}
+
+/// `flags` has the letters `E`, `c`, `S`, `i`, `p` and `o`, each with its value. What they leave
+/// out is `inherited`.
+pub(crate) fn plan(flags: &[(char, &str)], mut inherited: Inherited) -> Result<LayoutPlan> {
     ensure!(!flags.is_empty(), "say which layout, with -c, -S, -i, -o, -p or -E; see --help");
-    if flags.iter().all(|flag| matches!(flag, ('c' | 'S', "0") | ('i', "-1") | ('p', _))) {
-        let named = flags.iter().rfind(|(flag, _)| *flag == 'p').and_then(|(_, name)| pool(name));
-        let mut plan = LayoutPlan::default();
-        plan.components.iter_mut().for_each(|part| part.pool.clone_from(&named));
-        return Ok(plan);
+    let has = |letters: &str| flags.iter().any(|(flag, _)| letters.contains(*flag));
+    let only_defaults = are_defaults(flags);
+    if only_defaults && has("c") {
+        inherited = inherited.with_shape(LayoutPlan::default());
     }
     let mut drafts = Vec::new();
     let mut draft = Draft::default();
@@ -106,10 +114,27 @@ pub(crate) fn plan(flags: &[(char, &str)]) -> Result<LayoutPlan> {
             _ => draft.targets.push(value),
         }
     }
-    drafts.push(draft);
     let mut components = Vec::new();
-    for draft in drafts {
-        components.push(draft.component(components.last())?);
+    // A pool that has been named carries over as it is, and the MDS judges it.
+    let mut is_pool_named = false;
+    let mut add = |draft: &Draft, end, before: &ComponentPlan| {
+        let mut part = draft.component(end, before)?;
+        is_pool_named |= draft.pool.is_some();
+        part.pool = part.pool.filter(|pool| is_pool_named || inherited.fits(pool, &part.spread));
+        components.push(part.clone());
+        anyhow::Ok(part)
+    };
+    if only_defaults || !has("Eco") {
+        for old in &inherited.shape().components {
+            // A directory's own list of targets stays, unless a flag chooses others.
+            let kept = (!has("cip")).then(|| old.spread.clone());
+            add(&Draft { count: None, kept, targets: Vec::new(), ..draft }, old.end, old)?;
+        }
+    } else {
+        let mut before = inherited.main().clone();
+        for draft in drafts.iter().chain([&draft]) {
+            before = add(draft, draft.end()?, &before)?;
+        }
     }
     let plan = LayoutPlan { components };
     plan.validate()?;
@@ -117,24 +142,28 @@ pub(crate) fn plan(flags: &[(char, &str)]) -> Result<LayoutPlan> {
 }
 
 impl Draft<'_> {
+    fn end(&self) -> Result<u64> {
+        match self.end {
+            Some(text) if text != "-1" && !text.eq_ignore_ascii_case("eof") => bytes(text),
+            _ => Ok(EOF),
+        }
+    }
+
     /// The stripe size, the count and the pool carry over from the component `before`; targets do not.
-    fn component(&self, before: Option<&ComponentPlan>) -> Result<ComponentPlan> {
-        let end = match self.end {
-            Some(text) if text != "-1" && !text.eq_ignore_ascii_case("eof") => bytes(text)?,
-            _ => EOF,
-        };
+    fn component(&self, end: u64, before: &ComponentPlan) -> Result<ComponentPlan> {
         let stripe_bytes = match self.size.map(bytes).transpose().context("invalid stripe size")? {
             Some(0) => DEFAULT_STRIPE_BYTES,
             Some(bytes) => bytes,
-            None => before.map_or(DEFAULT_STRIPE_BYTES, |before| before.stripe_bytes),
+            None => before.stripe_bytes,
         };
         let first = self.index.filter(|text| *text != "-1").map(target).transpose()?;
-        let spread = if self.targets.is_empty() {
-            let count = match (self.count, before.map(|before| &before.spread)) {
+        let spread = if let Some(kept) = &self.kept {
+            kept.clone()
+        } else if self.targets.is_empty() {
+            let count = match (self.count, &before.spread) {
                 (Some(text), _) => count(text)?,
-                (None, Some(Spread::Count { count, .. })) => *count,
-                (None, Some(Spread::Targets(targets))) => targets.len().try_into().ok(),
-                (None, None) => Some(1),
+                (None, Spread::Count { count, .. }) => *count,
+                (None, Spread::Targets(targets)) => targets.len().try_into().ok(),
             };
             Spread::Count { count, first }
         } else {
@@ -149,7 +178,7 @@ impl Draft<'_> {
             }
             Spread::Targets(targets)
         };
-        let pool = self.pool.map_or_else(|| before?.pool.clone(), pool);
+        let pool = self.pool.map_or_else(|| before.pool.clone(), pool);
         Ok(ComponentPlan { end, stripe_bytes, spread, pool })
     }
 }
@@ -175,11 +204,11 @@ fn count(text: &str) -> Result<Option<u16>> {
 }
 
 fn target(text: &str) -> Result<TargetId> {
-    let index = text.trim().parse().ok().filter(|index| *index < MAX_TARGETS);
+    let index = units::target_index(text).ok().filter(|index| *index < MAX_TARGETS);
     index.map(TargetId).with_context(|| format!("{text:?} is not a target; `plait df` lists them"))
 }
 
-/// Like `1,2-4`.
+/// Like `1,2-4` or `OST0001,OST0002-OST0004`.
 pub(crate) fn target_list(text: &str) -> Result<Vec<TargetId>> {
     let mut targets = Vec::new();
     for item in text.split(',') {
@@ -199,7 +228,10 @@ mod tests {
     fn parse(line: &str) -> Result<LayoutPlan> {
         let words: Vec<_> = line.split_whitespace().collect();
         let flag = |pair: &[&'_ str]| pair[0].chars().nth(1).unwrap();
-        plan(&Vec::from_iter(words.chunks(2).map(|pair| (flag(pair), pair[1]))))
+        plan(
+            &Vec::from_iter(words.chunks(2).map(|pair| (flag(pair), pair[1]))),
+            Inherited::default(),
+        )
     }
 
     fn shape(line: &str) -> Vec<(u64, u64, Spread)> {
@@ -218,6 +250,7 @@ mod tests {
         assert_eq!(shape("-S 65536 -c 0"), [(EOF, 64 << 10, spread(Some(1), None))]);
         let listed = Spread::Targets([3, 4, 1, 2].map(TargetId).into());
         assert_eq!(shape("-o 1,2-4 -i 3 -c 4"), [(EOF, 1 << 20, listed)]);
+        assert_eq!(shape("-o OST0001,ost0002-OST0004 -i OST0003"), shape("-o 3-4,1-2"));
         assert_eq!(parse("-c 0").unwrap(), LayoutPlan::default());
     }
 

@@ -1,15 +1,17 @@
 //! `plait getstripe`.
 
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use plait_proto::control::{Request, Response};
 use plait_proto::{EOF, FileBody, LayoutPlan, Spread, TargetId};
-use rustix::fs::{FileType, OFlags};
+use rustix::fs::{Dir, FileType, OFlags};
 use serde::Serialize;
 
 use super::NO_LAYOUT;
-use crate::control::{self, Located, NotPlait, WRONG_ANSWER};
+use crate::control::{self, Located, NotPlait, WRONG_ANSWER, os_error};
 use crate::mount::table::Table;
 use crate::output::{JsonPath, Reports, row, shown, table};
 
@@ -92,32 +94,43 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let max_depth = if args.recursive { usize::MAX } else { usize::from(!args.directory && !bare) };
     let mounts = Table::read()?;
     let mut reports = Reports::new(args.json);
-    let mut pending: Vec<_> = args.paths.iter().rev().map(|path| (path.clone(), 0)).collect();
-    while let Some((path, depth)) = pending.pop() {
-        let report = Report::fetch(&path, &mounts);
-        if depth > 0 && report.as_ref().is_err_and(|error| error.is::<NotPlait>()) {
-            continue;
-        }
-        let Some(report) = reports.check(&path, report) else { continue };
-        reports.add(&report, |report| if bare { report.values(args) } else { report.text() })?;
-        if depth < max_depth && matches!(report.subject, Subject::Directory { .. }) {
-            let entries = reports.check(&path, entries(&path)).unwrap_or_default();
-            pending.extend(entries.into_iter().rev().map(|entry| (entry, depth + 1)));
+    for top in &args.paths {
+        let (mut pending, mut descent) = (vec![(PathBuf::new(), 0)], None);
+        while let Some((below, depth)) = pending.pop() {
+            let (path, found) = match &mut descent {
+                None => (top.clone(), Located::new(top, &mounts)),
+                Some(descent) => (top.join(&below), Located::below(descent, &below, &mounts)),
+            };
+            if depth > 0 && found.as_ref().is_err_and(|error| error.is::<NotPlait>()) {
+                continue;
+            }
+            let fetched = found.and_then(|found| Ok((Report::fetch(&path, &found)?, found)));
+            let Some((report, found)) = reports.check(&path, fetched) else { continue };
+            reports
+                .add(&report, |report| if bare { report.values(args) } else { report.text() })?;
+            if depth < max_depth && matches!(report.subject, Subject::Directory { .. }) {
+                if depth == 0 {
+                    descent = Some(found.descent()?);
+                }
+                let names = reports.check(&path, entries(&found)).unwrap_or_default();
+                pending.extend(names.iter().rev().map(|name| (below.join(name), depth + 1)));
+            }
         }
     }
     reports.finish()
 }
 
-/// The files and directories in `dir`, sorted. Symbolic links are not followed.
-fn entries(dir: &Path) -> Result<Vec<PathBuf>> {
-    let mut paths = Vec::new();
-    for entry in std::fs::read_dir(dir)? {
-        let entry = entry?;
-        let kind = entry.file_type()?;
-        paths.extend((kind.is_file() || kind.is_dir()).then(|| entry.path()));
+/// The names of the files and directories in `dir`, sorted. Symbolic links are not followed.
+fn entries(dir: &Located) -> Result<Vec<OsString>> {
+    let mut names = Vec::new();
+    for entry in Dir::new(dir.open(OFlags::DIRECTORY)?).map_err(os_error)? {
+        let entry = entry.map_err(os_error)?;
+        let name = OsStr::from_bytes(entry.file_name().to_bytes());
+        let has_layout = matches!(entry.file_type(), FileType::RegularFile | FileType::Directory);
+        names.extend((has_layout && name != "." && name != "..").then(|| name.to_owned()));
     }
-    paths.sort_unstable();
-    Ok(paths)
+    names.sort_unstable();
+    Ok(names)
 }
 
 impl Component {
@@ -181,8 +194,7 @@ impl Component {
 }
 
 impl Report {
-    fn fetch(path: &Path, mounts: &Table) -> Result<Self> {
-        let found = Located::new(path, mounts)?;
+    fn fetch(path: &Path, found: &Located) -> Result<Self> {
         let (kind, stat) = found.stat()?;
         ensure!(matches!(kind, FileType::RegularFile | FileType::Directory), NO_LAYOUT);
         let size = stat.st_size as u64;

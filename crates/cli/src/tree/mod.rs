@@ -26,7 +26,7 @@ use crate::output::{self, Reported, shown};
 
 pub(crate) fn search(top: &Path, expression: &Expression, detail: Detail) -> Search {
     let (top_path, program) = (top.as_os_str().as_bytes().to_vec().into(), expression.compile());
-    Search { top_path, program, min_depth: 0, max_depth: u16::MAX, detail }
+    Search { top_path, program, min_depth: 0, max_depth: u16::MAX, detail, ids: Default::default() }
 }
 
 /// One walk, with the caller's permissions. It follows no symbolic link.

@@ -221,7 +221,7 @@ impl Sweep<'_> {
 
 fn old_files(top: &Path, cut_off: SystemTime) -> Search {
     let is = |kinds: &[Kind]| Expression::Test(Test::Kind(kinds.to_vec()));
-    let old = Test::Time { of: Time::Newest, after: Timestamp::MIN, up_to: cut_off.into() };
+    let old = Test::Time { of: Time::Use, after: Timestamp::MIN, up_to: cut_off.into() };
     // The use of a link, a pipe, a socket or a device leaves no trace.
     let due = Expression::All(vec![is(&[Kind::File]), Expression::Test(old)]);
     let wanted = Expression::Any(vec![is(&[Kind::Directory]), due]);
@@ -241,7 +241,11 @@ pub(crate) fn run(args: &Args, config: impl FnOnce() -> Result<Config>) -> Resul
         patterns.extend(exclusions::read(file)?);
     }
     let mounts = Table::read()?;
-    let point = Located::new(&top, &mounts).context(name.clone())?.mount_point;
+    let found = Located::new(&top, &mounts).context(name.clone())?;
+    if args.delete {
+        found.check_writable().context(name.clone())?;
+    }
+    let point = found.mount_point;
     let exclusions = Exclusions::new(&patterns, &top, &point, &mounts);
     ensure!(!exclusions.cover(&top, &point), "all of {name} is excluded");
     let users = args.exclude_user.iter().map(|name| people::id(Class::User, name));

@@ -51,7 +51,7 @@ impl Judge<'_> {
             return Some((None, false));
         }
         let verdict = self.search.judge(path, kind, attr)?;
-        let finding = || attr.map_or(Finding::Path, |attr| Finding::of(attr, self.search.detail));
+        let finding = || attr.map_or(Finding::Path, |attr| Finding::of(attr, self.search));
         Some((verdict.report.then(finding), verdict.prune))
     }
 

@@ -2,6 +2,7 @@
 
 pub(super) mod files;
 pub(super) mod machine;
+mod mounts;
 pub(super) mod rdma;
 pub(super) mod servers;
 
@@ -16,6 +17,7 @@ use self::machine::Machine;
 use self::rdma::Rdma;
 use self::servers::Servers;
 use crate::config::Config;
+use crate::control::Health;
 use crate::mount::options::Options;
 use crate::output::describe;
 
@@ -40,6 +42,7 @@ pub(super) struct Facts {
     /// The configured directories that are on this node.
     pub(super) storage: Vec<(PathBuf, Result<Storage, Hung>)>,
     pub(super) servers: Servers,
+    pub(super) mounts: Vec<(PathBuf, Health)>,
 }
 
 pub(super) struct Hung;
@@ -63,14 +66,20 @@ pub(super) async fn all(config: Result<Config>, network_limit: Duration) -> Fact
         None => (None, Vec::new()),
     };
     let key = keys.as_ref().and_then(|keys| keys.as_ref().ok()?.for_dialling());
-    let servers = match (&config, key) {
-        (Some(config), _) if config.mds.addresses.is_empty() => Servers::Unnamed,
-        (Some(config), Some(key)) => servers::survey(config, net.clone(), key, network_limit).await,
-        (Some(_), None) => Servers::NoKey,
-        (None, _) => Servers::Unnamed,
+    let servers = async {
+        match (&config, key) {
+            (Some(config), _) if config.mds.addresses.is_empty() => Servers::Unnamed,
+            (Some(config), Some(key)) => {
+                servers::survey(config, net.clone(), key, network_limit).await
+            }
+            (Some(_), None) => Servers::NoKey,
+            (None, _) => Servers::Unnamed,
+        }
     };
+    let mds = config.as_ref().map_or(&[][..], |config| &config.mds.addresses);
+    let (servers, mounts) = tokio::join!(servers, mounts::probe(mds));
     let (machine, rdma) = (Machine::read(), Rdma::read(net.rdma_memory_bytes));
-    Facts { setup, transport: net.transport, machine, rdma, keys, storage, servers }
+    Facts { setup, transport: net.transport, machine, rdma, keys, storage, servers, mounts }
 }
 
 fn network_of_a_mount(config: &Config) -> NetConfig {

@@ -7,7 +7,7 @@ use futures_util::{StreamExt, stream};
 use plait_net::{CallError, Connection, Key, NetConfig, NetError, Network};
 use plait_proto::clock::GetClock;
 use plait_proto::cluster::{GetStatus, Status, Wire};
-use plait_proto::{FsError, FsId, Timestamp};
+use plait_proto::{FsId, Timestamp};
 use tokio::time::{Instant, timeout_at};
 
 use crate::config::Config;
@@ -47,7 +47,7 @@ pub(crate) struct Reached {
     pub(crate) wire: Wire,
     pub(crate) is_loopback: bool,
     /// `None` from a server that is too old to tell the time.
-    pub(crate) clock: Option<Reading>,
+    pub(crate) clock: Reading,
 }
 
 #[derive(Clone, Copy)]
@@ -154,16 +154,16 @@ impl Drop for Closing {
     }
 }
 
-async fn read_clock(server: &Connection) -> Result<Option<Reading>, CallError> {
-    let mut readings = Vec::new();
-    for _ in 0..CLOCK_READINGS {
+async fn read_clock(server: &Connection) -> Result<Reading, CallError> {
+    let read = async || {
         // In this order, a pause between the two counts as round trip and not as skew.
         let (start, asked) = (Instant::now(), SystemTime::now().into());
-        match server.call(&GetClock).await {
-            Ok(answer) => readings.push(Reading { asked, round_trip: start.elapsed(), answer }),
-            Err(CallError::Remote(FsError::UnknownOperation(_))) => break,
-            Err(error) => return Err(error),
-        }
+        let answer = server.call(&GetClock).await?;
+        Ok::<_, CallError>(Reading { asked, round_trip: start.elapsed(), answer })
+    };
+    let mut best = read().await?;
+    for _ in 1..CLOCK_READINGS {
+        best = std::cmp::min_by_key(best, read().await?, |reading| reading.round_trip);
     }
-    Ok(readings.into_iter().min_by_key(|reading| reading.round_trip))
+    Ok(best)
 }

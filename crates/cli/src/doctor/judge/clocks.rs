@@ -27,16 +27,11 @@ pub(super) fn all(servers: &Servers) -> Vec<Finding> {
 }
 
 /// One finding for each clock that is wrong, and one for all the others.
-fn compare(clocks: impl Iterator<Item = (String, Option<Reading>)>) -> Vec<Finding> {
+fn compare(clocks: impl Iterator<Item = (String, Reading)>) -> Vec<Finding> {
     let (mut findings, mut close) = (Vec::new(), Vec::new());
     for (server, reading) in clocks {
-        match reading.map(skew) {
-            None => findings.push(CLOCK.found(
-                Level::Note,
-                format!("the server at {server} is too old to tell its time"),
-                "upgrade and restart it",
-            )),
-            Some((ahead, doubt)) if ahead.abs() - doubt > MAX_SKEW_SECONDS => {
+        match skew(reading) {
+            (ahead, doubt) if ahead.abs() - doubt > MAX_SKEW_SECONDS => {
                 let side = if ahead > 0.0 { "ahead of" } else { "behind" };
                 findings.push(CLOCK.found(
                     Level::Warning,
@@ -44,7 +39,7 @@ fn compare(clocks: impl Iterator<Item = (String, Option<Reading>)>) -> Vec<Findi
                     "files get their times from both, so run chrony or another NTP client on each",
                 ));
             }
-            Some((ahead, doubt)) => close.push(ahead.abs() + doubt),
+            (ahead, doubt) => close.push(ahead.abs() + doubt),
         }
     }
     if let Some(most) = close.iter().copied().reduce(f64::max) {
@@ -64,7 +59,7 @@ mod tests {
     fn judge(answer: i64, round_trip_millis: u64) -> Finding {
         let [asked, answer] = [1000, answer].map(|seconds| Timestamp { seconds, nanos: 0 });
         let round_trip = Duration::from_millis(round_trip_millis);
-        compare([("a".into(), Some(Reading { asked, round_trip, answer }))].into_iter()).remove(0)
+        compare([("a".into(), Reading { asked, round_trip, answer })].into_iter()).remove(0)
     }
 
     #[test]

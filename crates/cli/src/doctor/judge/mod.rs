@@ -3,6 +3,7 @@
 mod clocks;
 mod files;
 mod machine;
+mod mounts;
 mod rdma;
 mod servers;
 
@@ -15,7 +16,7 @@ use crate::output::shown;
 const CONFIG: Check = Check("config");
 
 pub(super) fn all(facts: &Facts) -> Vec<Finding> {
-    let Facts { setup, transport, machine, rdma, keys, storage, servers } = facts;
+    let Facts { setup, transport, machine, rdma, keys, storage, servers, mounts } = facts;
     let serves = !storage.is_empty();
     let wants_rdma = *transport != Transport::Tcp && !rdma.ports.is_empty();
     let has_rdma = wants_rdma && rdma.start.is_ok() && rdma.ports.iter().any(rdma::is_usable);
@@ -33,6 +34,7 @@ pub(super) fn all(facts: &Facts) -> Vec<Finding> {
     }
     findings.extend(servers::all(servers, has_rdma));
     findings.extend(clocks::all(servers));
+    findings.extend(mounts.iter().map(|(point, health)| mounts::mount(point, health)));
     findings
 }
 

@@ -82,10 +82,8 @@ fn to_oss(server: &Oss, rail: &Path, has_rdma: bool) -> Finding {
 }
 
 fn working(check: Check, name: &str, reached: &Reached, has_rdma: bool) -> Finding {
-    let time = reached.clock.map_or(String::new(), |reading| {
-        format!(" in {:.2} ms", reading.round_trip.as_secs_f64() * 1e3)
-    });
-    let summary = format!("{name} answers over {}{time}", reached.wire);
+    let millis = reached.clock.round_trip.as_secs_f64() * 1e3;
+    let summary = format!("{name} answers over {} in {millis:.2} ms", reached.wire);
     if has_rdma && reached.wire == Wire::Tcp && !reached.is_loopback {
         let cure = "give the server by its address on the RDMA network, run `plait doctor` on \
                     its machine, and try the pair with `rping`";
@@ -146,7 +144,9 @@ mod tests {
     use super::*;
 
     fn over(wire: Wire) -> Path {
-        let reached = Reached { wire, is_loopback: false, clock: None };
+        let (asked, round_trip, answer) = Default::default();
+        let clock = crate::doctor::gather::servers::Reading { asked, round_trip, answer };
+        let reached = Reached { wire, is_loopback: false, clock };
         Path { address: "192.0.2.1:7941".into(), outcome: Ok(reached) }
     }
 
