@@ -125,7 +125,7 @@ impl Kernel {
         let is_ordered = match route {
             Route::Getattr => self.abi.get() >= Some(&ORDERS_GETATTR),
             Route::Lookup => self.abi.get() >= Some(&ORDERS_LOOKUP),
-            Route::Create | Route::Setattr | Route::Link => false,
+            Route::Probe | Route::Create | Route::Setattr | Route::Link => false,
         };
         let Some((lifetime, _)) = described.keep.as_ref().filter(|_| is_ordered) else {
             return Duration::ZERO;

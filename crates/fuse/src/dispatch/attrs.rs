@@ -20,7 +20,9 @@ impl Fs {
     pub(crate) fn show(&self, found: &Described, route: Route) -> (Duration, FileAttr) {
         let residents = &self.kernel.residents;
         match route {
-            Route::Lookup | Route::Create | Route::Link => residents.give_attr(&found.attr),
+            Route::Lookup | Route::Probe | Route::Create | Route::Link => {
+                residents.give_attr(&found.attr)
+            }
             Route::Getattr => residents.show(&found.attr),
             Route::Setattr => residents.show_set(&found.attr),
         }
@@ -61,7 +63,7 @@ impl Fs {
             self.client.start(async move {
                 match fs.client.getattr(ino).await {
                     Ok(found) => {
-                        let attr = fs.show_once(found.attr, Route::Lookup);
+                        let attr = fs.show_once(found.attr, Route::Probe);
                         reply.entry(&Duration::ZERO, &attr, GENERATION);
                         fs.sizes.probes.answered(thread);
                     }

@@ -16,6 +16,8 @@ pub(crate) enum Route {
     Getattr,
     /// They come with a name, from a lookup or a listing.
     Lookup,
+    /// They answer the lookup of a [probe](super::probe).
+    Probe,
     /// They come with a name that was just made, and nothing can overtake them.
     Create,
     /// They answer a change under the inode's lock, and nothing can overtake them.
@@ -42,12 +44,20 @@ impl Sizes {
         let mut shard = self.files.lock(ino.0);
         let file = shard.entry(ino).or_default();
         let mut is_lasting = true;
-        match (file.watch.as_deref_mut(), route) {
-            (Some(watch), Route::Getattr) if !watch.shows_real_size() => {
-                drop(shard);
-                self.kernel.overtake_replies(ino);
-                return Shown { size, is_lasting: false };
+        let must_be_dropped = file.watch.as_ref().is_some_and(|watch| match route {
+            Route::Getattr => !watch.shows_real_size(),
+            // While a target is away a lookup gives the last size that the MDS has heard of.
+            Route::Lookup => {
+                watch.shows_real_size() && file.bounds.as_ref().is_some_and(|b| size < b.floor())
             }
+            _ => false,
+        });
+        if must_be_dropped {
+            drop(shard);
+            self.kernel.overtake_replies(ino);
+            return Shown { size, is_lasting: false };
+        }
+        match (file.watch.as_deref_mut(), route) {
             (Some(watch), _) if !watch.shows_real_size() => {
                 watch.offered(attr);
                 (size, is_lasting) = (FAR, false);
