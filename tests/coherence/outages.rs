@@ -25,6 +25,11 @@ fn waiting_readers_hold_no_lease() {
 }
 
 #[test]
+fn waiting_lookups_hold_no_directory() {
+    script(&cluster().start(), "stalls", &["waiting-stat-leaves-its-directory-alone"]);
+}
+
+#[test]
 fn waiting_changes_hold_up_no_other() {
     let case = "waiting-changes-stop-no-other-and-die-with-their-processes";
     script(&cluster().start(), "stalls", &[case]);

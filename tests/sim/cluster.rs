@@ -14,6 +14,7 @@ use crate::history::{History, Mishap};
 use crate::machine::{
     Access, Cut, Drive, Ending, Host, Process, StoreMedium, Tripwire, VolumeMedium, Wires,
 };
+use crate::users::KernelSizes;
 use crate::world::World;
 
 pub(crate) const FS: FsId = FsId([7; 16]);
@@ -24,6 +25,8 @@ pub(crate) struct Cluster {
     pub history: Mutex<History>,
     pub key: Key,
     pub cache: Arc<crate::machine::Cache>,
+    /// Of every mount there has been.
+    pub kernel_sizes: Mutex<Vec<Arc<KernelSizes>>>,
     pub term: Duration,
     /// The MDS first.
     pub servers: Vec<Arc<Server>>,
@@ -98,6 +101,7 @@ impl Cluster {
             world: world.clone(),
             wires: Wires::new(world),
             history: Mutex::default(),
+            kernel_sizes: Mutex::default(),
             cache: crate::machine::Cache::new(world),
             key: Key::generate().unwrap(),
             term: Duration::from_secs(world.pick(&[4, 4, 8, 20])),

@@ -5,6 +5,7 @@ use std::ops::Range;
 use plait_proto::FsError;
 
 use crate::checks::names::NameCall;
+use crate::checks::rights::RightsCall;
 use crate::world::Tick;
 
 /// Files are written in whole cells. A cell is a sector, so no crash tears one.
@@ -39,6 +40,7 @@ pub(crate) struct History {
     pub files: Vec<FileHistory>,
     pub descriptors: Vec<Descriptor>,
     pub names: Vec<NameCall>,
+    pub rights: Vec<RightsCall>,
     pub errors: Vec<Refusal>,
 }
 

@@ -62,7 +62,9 @@ fn promises_hold_under_faults() {
     failed.sort_unstable();
     assert!(failed.is_empty(), "replay with PLAIT_TEST_RUNS=1 and PLAIT_TEST_SEED in {failed:?}");
     let effects = [
+        "appends that another node watched",
         "cancelled calls",
+        "changes refused to a former owner",
         "evictions",
         "files used during an outage",
         "hits in a cache on disk",

@@ -12,6 +12,13 @@ use crate::names::{Meaning, Names};
 use crate::node::{Node, State};
 use crate::{Client, Described, DirEntry};
 
+/// The inode that a name stands for.
+pub(crate) enum Named {
+    Exact(Described),
+    /// A writer may have moved the size and times on.
+    Inexact(Attr),
+}
+
 fn meaning(entry: &Entry) -> Meaning {
     Some((entry.attr.ino, entry.attr.kind()))
 }
@@ -106,11 +113,18 @@ impl Client {
     }
 
     pub async fn lookup(&self, place: Place) -> FsResult<Described> {
+        match self.find_name(place).await? {
+            Named::Exact(described) => Ok(described),
+            Named::Inexact(attr) => self.getattr(attr.ino).await,
+        }
+    }
+
+    pub(crate) async fn find_name(&self, place: Place) -> FsResult<Named> {
         let cookie = place.name.cookie(self.fs);
         if let Some(meaning) = self.cached_name(&place, cookie) {
             let (ino, _) = meaning.ok_or(FsError::NotFound)?;
             if let Some(described) = self.cached(ino) {
-                return Ok(described);
+                return Ok(Named::Exact(described));
             }
         }
         let call = Lookup(place);
@@ -128,15 +142,13 @@ impl Client {
         }
         let child = child.ok_or(FsError::NotFound)?;
         let (ino, mut is_news) = (child.attr.ino, false);
+        let inexact = (!child.exact).then(|| child.attr.clone());
         let found = |state: &mut State| is_news = state.found_in(parent.ino);
         let described = self.absorb_answer(child, answer.payload, answer.origin, found);
         if is_news {
             self.add_siblings(&mut parent.state.lock(), [ino]);
         }
-        match described {
-            Some(described) => Ok(described),
-            None => self.getattr(ino).await,
-        }
+        described.map(Named::Exact).or(inexact.map(Named::Inexact)).ok_or(FsError::BadMessage)
     }
 
     /// Marks the inodes whose owner, mode, ACL or link count `op` is about to change.

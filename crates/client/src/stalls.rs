@@ -6,22 +6,26 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use plait_host::Instant;
+use plait_proto::change::Place;
 use plait_proto::oss::{ObjectRef, Pass, Stat};
 use plait_proto::{FsError, FsResult, Generation, INLINE_BYTES, ObjectId, Stripe};
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
 
 use crate::cancel::{cancel_when, is_cancelled, permit, unless_cancelled};
+use crate::namespace::Named;
 use crate::node::{Node, Phase, State};
 use crate::objects::Striped;
 use crate::read_ahead::ReadAhead;
-use crate::{Client, File};
+use crate::{Client, Described, File};
 
 /// How often a read that waits looks whether it is in the way.
 const READ_CHECK: Duration = Duration::from_millis(500);
 /// A read gives way to a recall after this long in any case. A disk can hang while its server's
 /// page cache answers other reads, and the MDS may be what waits for the target.
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a lookup waits for a file's exact size.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
 /// The count of stalled dirty bytes visits every dirty file, so it is kept for this long.
 const RECOUNT_AFTER: Duration = Duration::from_millis(100);
 /// Callers that may be flushing one file at once. Each sends all that is dirty, so more gain nothing.
@@ -121,7 +125,7 @@ impl Client {
         let Some(flushers) = flushers(node) else { return Ok(()) };
         let _permit = permit(&flushers).await?;
         self.flush_all(node).await;
-        Ok(())
+        if is_cancelled() { Err(FsError::Interrupted) } else { Ok(()) }
     }
 
     /// The flush at the end of an open, which nobody waits for. If many are under way, it is left
@@ -131,6 +135,28 @@ impl Client {
         let permit = flushers.try_acquire();
         if permit.is_ok() || node.state.lock().writers == 1 {
             self.flush_all(node).await;
+        }
+    }
+
+    /// As [`lookup`](Self::lookup), for a caller that has the directory locked. If the file is not
+    /// open here and its exact size and times are slow to come, it gets earlier ones, not to keep.
+    pub async fn lookup_promptly(&self, place: &Place) -> FsResult<Described> {
+        let lookup = async {
+            let attr = match self.find_name(place.clone()).await? {
+                Named::Exact(described) => return Ok(described),
+                Named::Inexact(attr) => attr,
+            };
+            match Box::pin(self.getattr(attr.ino)).await {
+                Err(FsError::Interrupted) if self.opens(attr.ino) == 0 => {
+                    Ok(Described { attr, keep: None })
+                }
+                described => described,
+            }
+        };
+        let late = async { sleep(LOOKUP_TIMEOUT).await };
+        match cancel_when(late, pin!(lookup)).await {
+            Err(FsError::Interrupted) => Box::pin(self.lookup(place.clone())).await,
+            found => found,
         }
     }
 

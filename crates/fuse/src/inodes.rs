@@ -41,7 +41,7 @@ fn check_xattr_name(name: &[u8]) -> FsResult<()> {
 
 impl Fs {
     pub(crate) async fn lookup(self: &Arc<Self>, place: Place) -> FsResult<Described> {
-        let found = self.client.lookup(place.clone()).await;
+        let found = self.client.lookup_promptly(&place).await;
         let found = self.unless_removed(&[place.dir], found).await?;
         let found = self.sizes.catch_up(found).await;
         if found.attr.dir().is_some() {

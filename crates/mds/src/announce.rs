@@ -14,6 +14,7 @@ use plait_proto::size::{Announce, Audience, Interest, Resized, SizeChange};
 use plait_proto::{FsError, FsResult, Ino, SessionId};
 use rustc_hash::FxHashMap;
 
+use crate::request::unless_abandoned;
 use crate::state::Mds;
 
 /// How soon a watcher that is not connected is looked for again. It comes back or is evicted.
@@ -91,10 +92,13 @@ impl Mds {
         let share = Share { all: &self.announcements, ino, rounds: Some(rounds) };
         if let Some(rounds) = &share.rounds {
             let number = rounds.pending.lock().add(change, Some(writer));
-            let mut covered = rounds.covered.lock().await;
-            if *covered < number {
-                *covered = self.run_round(ino, rounds).await;
-            }
+            let cover = async {
+                let mut covered = rounds.covered.lock().await;
+                if *covered < number {
+                    *covered = self.run_round(ino, rounds).await;
+                }
+            };
+            unless_abandoned(connection, cover).await?;
         }
         self.run(connection, |cx| Ok(cx.leases(ino).audience(writer, ino))).await
     }

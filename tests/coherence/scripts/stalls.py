@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from cases import KIB, LIBC, MIB, PATIENCE, Child, at_most, case, eventually, expect, main, ro, rw
-from meter import Meter, daemon, states, stopped
+from meter import Meter, daemon, end, states, stopped
 
 # Long enough for a target to count as stalled.
 STALL_SECONDS = 1.5
@@ -146,6 +146,22 @@ def waiting_reader_gives_way_to_a_removal(a: Path, b: Path) -> None:
             expect(removal.ends_within(4 * PATIENCE), True, f"removing it from a reader {name}")
             removal.result()
     expect(alive.result(), b"x" * 3 * MIB, "what the reader gets in the end")
+
+
+@case
+def waiting_stat_leaves_its_directory_alone(a: Path, b: Path) -> None:
+    """Only the objects know the size of a file whose writer has died."""
+    meter = Meter()
+    away, _ = on_targets(meter, a)
+    os.pwrite(rw(away / "f", os.O_DIRECT), mmap.mmap(-1, MIB), 0)
+    end("mnt0", signal.SIGKILL)
+    meter.up()
+    with stopped("oss0"):
+        size = Child(lambda: (b / "0/f").stat().st_size)
+        expect(size.ends_within(STALL_SECONDS), False, "the stat waits")
+        other = Child((b / "0/other").mkdir)
+        expect(other.ends_within(4 * PATIENCE), True, "a change beside it goes ahead")
+    expect(size.result(), MIB, "size")
 
 
 @case

@@ -7,6 +7,7 @@ use plait_client::{Allocation, File, Position, Writer};
 use plait_proto::change::{New, Remove};
 use plait_proto::lock::{Family, Lock, Mode, Owner};
 use plait_proto::rights::Caller;
+use plait_proto::size::SizeChange;
 use plait_proto::{FsError, FsResult, Ino, Use};
 
 use super::{Mount, make, place};
@@ -131,6 +132,10 @@ impl Opened<'_> {
         mount.vet(self.since, result)
     }
 
+    pub(super) async fn watch_size(&self) -> Option<()> {
+        self.mount.vet(self.since, self.mount.watch_size(self.ino(), self.fd.0).await)
+    }
+
     /// Without a place it appends.
     pub(super) async fn write(&self, at: Option<u64>, cells: u64, uncached: bool) -> Option<()> {
         let (client, append) = (&self.mount.client, at.is_none());
@@ -142,6 +147,12 @@ impl Opened<'_> {
             let hold = client.hold_to_write(&self.file, writer, false).await?;
             let at =
                 client.write(&self.file, &hold, position, fill(start, cells), uncached).await?;
+            drop(hold);
+            let end = at + cells * CELL_BYTES;
+            client.announce(self.ino(), SizeChange::Grown(end)).await?;
+            if append {
+                self.mount.check_sizes(self.ino(), start, end);
+            }
             Ok(Some(Data::Write { at: Some(self.in_cells(at)), cells, append, uncached }))
         };
         self.record(Data::Write { at, cells, append, uncached }, write).await
@@ -179,8 +190,12 @@ impl Opened<'_> {
     }
 
     pub(super) async fn truncate(&self, size: u64) -> Option<()> {
-        let truncate = self.mount.client.truncate(&self.file, size * CELL_BYTES, false);
-        self.record(Data::Truncate(size), async |_| truncate.await.map(|_| None)).await
+        let client = &self.mount.client;
+        let truncate = async {
+            let change = client.truncate(&self.file, size * CELL_BYTES, false).await?;
+            client.announce(self.ino(), change).await
+        };
+        self.record(Data::Truncate(size), async |_| truncate.await.map(|()| None)).await
     }
 
     pub(super) async fn punch(&self, cells: Range<u64>) -> Option<()> {
@@ -237,6 +252,7 @@ impl Opened<'_> {
     }
 
     pub(super) async fn close(self) -> Option<()> {
+        self.mount.sizes.closing(self.fd.0);
         let flush = self.mount.client.flush(&self.file, Some(self.owner()));
         let flushed = self.record(Data::Close, async |_| flush.await.map(|()| None)).await;
         self.mount.client.close(&self.file).await;

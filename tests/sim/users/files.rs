@@ -63,6 +63,7 @@ impl Mount {
     pub(super) async fn append(&self, id: FileId) -> Option<()> {
         let (world, file) = (self.world(), self.open(id, true).await?);
         let appends = async {
+            file.watch_size().await?;
             for _ in 0..world.between(1..5) {
                 self.think().await;
                 file.write(None, world.pick(&[1, 1, 2, 3, 12]), world.percent(20)).await?;

@@ -4,6 +4,8 @@ mod descriptor;
 mod files;
 mod names;
 mod outages;
+mod rights;
+mod sizes;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -23,6 +25,7 @@ use plait_proto::{
 };
 use tokio::time::sleep;
 
+pub(crate) use self::sizes::KernelSizes;
 use crate::cluster::{Cluster, FS};
 use crate::history::{FileId, Mishap, MountId, Refusal};
 use crate::machine::{Host, Process};
@@ -34,6 +37,8 @@ const STRIPE_BYTES: u64 = 64 << 10;
 pub(crate) struct Site {
     pub cluster: Arc<Cluster>,
     dirs: [Ino; 2],
+    /// A file and a directory whose owners keep changing.
+    owned: [Ino; 2],
     /// Written anywhere by anyone, appended to, and used under a lock.
     shared: FileId,
     log: FileId,
@@ -55,6 +60,7 @@ enum Work {
     Scratch,
     Review,
     Names,
+    Rights,
 }
 
 #[derive(Clone)]
@@ -64,6 +70,7 @@ pub(crate) struct Mount {
     client: Client,
     cluster: Arc<Cluster>,
     session: Arc<Mutex<SessionId>>,
+    sizes: Arc<KernelSizes>,
     /// Of the program that has this clone.
     killed: Cancellation,
     /// The program that each user is running.
@@ -112,8 +119,20 @@ impl Mount {
             client.set_below(cluster.cache.clone());
         }
         let session = Arc::new(Mutex::new(client.stats().session));
+        let sizes = KernelSizes::new(&process);
+        client.set_size_watcher(Arc::<KernelSizes>::downgrade(&sizes));
+        cluster.kernel_sizes.lock().push(sizes.clone());
         let (killed, programs) = Default::default();
-        Some(Self { process, id, client, cluster: cluster.clone(), session, killed, programs })
+        Some(Self {
+            process,
+            id,
+            client,
+            cluster: cluster.clone(),
+            session,
+            sizes,
+            killed,
+            programs,
+        })
     }
 
     fn world(&self) -> &World {
@@ -214,18 +233,20 @@ impl Site {
                 new(name, New::File(plait_proto::Use::Closed)).await?;
             }
             let dirs = [new("a", New::Directory).await?.ino, new("b", New::Directory).await?.ino];
-            client.sync_directory(Ino::ROOT).await.map(|()| dirs)
+            let file = new("owned-file", New::File(plait_proto::Use::Closed)).await?.ino;
+            let owned = [file, new("owned-dir", New::Directory).await?.ino];
+            client.sync_directory(Ino::ROOT).await.map(|()| (dirs, owned))
         };
-        let dirs = mount.process.run(prepare).await.unwrap().unwrap();
+        let (dirs, owned) = mount.process.run(prepare).await.unwrap().unwrap();
         mount.unmount().await;
 
         use Work::*;
         let share = |work| vec![work; world.pick(&[0, 1, 1, 4])];
-        let kinds = [Shared, Log, Locked, Checkpoint, Scratch, Review, Names];
+        let kinds = [Shared, Log, Locked, Checkpoint, Scratch, Review, Names, Rights];
         let mix = kinds.into_iter().flat_map(share).chain([Shared]).collect();
         let (cluster, mounts, users, closing) =
             (cluster.clone(), 1.into(), 0.into(), Watch::default());
-        Arc::new(Self { cluster, dirs, shared, log, locked, mix, mounts, users, closing })
+        Arc::new(Self { cluster, dirs, owned, shared, log, locked, mix, mounts, users, closing })
     }
 
     pub(crate) async fn mount(&self, process: Arc<Process>) -> Option<Mount> {
@@ -248,6 +269,7 @@ impl Site {
                     Work::Scratch => mount.use_unlinked().await,
                     Work::Review => mount.review().await,
                     Work::Names => mount.juggle(user, self.dirs).await,
+                    Work::Rights => mount.race_for_rights(self.owned).await,
                 }
             };
             mount.killed.scope(program).await;

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use plait_client::{Cancellation, Dir};
 use plait_proto::change::{SetAttr, SetTime};
+use plait_proto::rights::Caller;
 use plait_proto::{ComponentPlan, Cookie, EOF, FsResult, Ino, LayoutPlan, Spread, TargetId};
 use tokio::time::{sleep, timeout};
 
@@ -67,10 +68,7 @@ impl Mount {
         let spread = Spread::Targets(vec![target]);
         let whole = ComponentPlan { end: EOF, stripe_bytes: STRIPE_BYTES, spread, pool: None };
         let plan = Some(LayoutPlan { components: vec![whole] });
-        self.vet(
-            since,
-            self.client.set_layout(plait_proto::rights::Caller::root(), file.ino(), plan).await,
-        )?;
+        self.vet(since, self.client.set_layout(Caller::root(), file.ino(), plan).await)?;
         for at in [0, STRIPE_BYTES / CELL_BYTES] {
             file.write(Some(at), 8, false).await?;
         }
@@ -85,7 +83,8 @@ impl Mount {
     async fn look_at(&self, file: FileId) -> FsResult<()> {
         let ino = self.client.lookup(place(Ino::ROOT, &self.name(file))).await?.attr.ino;
         if self.world().percent(40) {
-            let touch = SetAttr { ino, atime: Some(SetTime::Now), ..SetAttr::default() };
+            let (atime, caller) = (Some(SetTime::Now), Caller::root());
+            let touch = SetAttr { ino, atime, caller, ..SetAttr::default() };
             return self.client.setattr(touch).await.map(drop);
         }
         let file = self.client.open(ino, false).await?;
