@@ -32,6 +32,7 @@ pub(crate) enum Mishap {
     OssEnded,
     FailedWrite,
     Evicted(MountId),
+    Died(MountId),
 }
 
 #[derive(Default)]

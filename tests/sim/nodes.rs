@@ -71,6 +71,7 @@ impl Node {
                     () = all_left => return drop(self.idle.replace(Some(mount))),
                 }
                 mount.look_at_session();
+                site.cluster.record(Mishap::Died(mount.id));
                 // An object server may have told it of an eviction before the MDS could.
                 if site.cluster.may_evict(self.host) {
                     site.cluster.record(Mishap::Evicted(mount.id));

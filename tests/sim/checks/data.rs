@@ -74,7 +74,12 @@ fn facts(call: &DataCall) -> Vec<Fact> {
 fn kept_until(history: &History, file: &FileHistory, change: &DataCall) -> Tick {
     let later = file.calls.iter().filter(|c| c.succeeded && c.span.start > change.span.end);
     let own = || later.clone().filter(|call| call.fd == change.fd);
-    let landed = matches!(change.what, Data::Write { uncached: true, .. })
+    // While its mount and the servers lose nothing, a write stays even if its program is killed.
+    let mount = history.descriptors[change.fd.0].mount;
+    let mishaps = [Mishap::Died(mount), Mishap::Evicted(mount), Mishap::FailedWrite];
+    let is_safe = history.loss_after(0).is_none() && !mishaps.into_iter().any(|it| history.has(it));
+    let landed = is_safe
+        || matches!(change.what, Data::Write { uncached: true, .. })
         || own().any(|call| matches!(call.what, Data::Close | Data::Fsync));
     if !change.succeeded || !landed {
         return 0;
