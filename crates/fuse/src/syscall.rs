@@ -7,9 +7,10 @@ use plait_proto::lock::Scope;
 use crate::caller::Caller;
 
 /// The kernel shows a thread's call only while it sleeps, and it may be preempted on its way there.
-/// One that has made an asynchronous call may never sleep.
-const LONGEST_WAIT_FOR_SLEEP: Duration = Duration::from_millis(100);
-const SLEEP_POLL: Duration = Duration::from_micros(20);
+const LONGEST_WAIT_FOR_SLEEP: Duration = Duration::from_secs(10);
+/// A thread that runs for this many clock ticks has made an asynchronous call, and may never sleep.
+const TICKS_OF_OTHER_WORK: u64 = 3;
+const SHORTEST_POLL: Duration = Duration::from_micros(20);
 const RUNNING: &str = "running\n";
 /// From Linux 6.9.
 const RWF_NOAPPEND: u64 = 0x20;
@@ -35,15 +36,29 @@ impl Syscall {
         std::fs::read_to_string(format!("/proc/{}/syscall", caller.pid)).unwrap_or_default()
     }
 
+    /// The thread's user and system time.
+    fn ticks(Caller { pid, .. }: Caller) -> Option<u64> {
+        let stat = std::fs::read(format!("/proc/{pid}/task/{pid}/stat")).ok()?;
+        let after_name = stat.rsplit(|byte| *byte == b')').next()?;
+        let fields = std::str::from_utf8(after_name).ok()?.split_whitespace();
+        fields.skip(11).take(2).map(|ticks| ticks.parse::<u64>().ok()).sum()
+    }
+
     /// As [`of`](Self::of), for a request that must keep its order. It blocks for a moment.
     pub(crate) fn of_now(caller: Caller) -> Option<Self> {
-        let began = Instant::now();
+        let (began, mut first_ticks) = (Instant::now(), None);
         loop {
             let line = Self::line(caller);
             if line != RUNNING || began.elapsed() > LONGEST_WAIT_FOR_SLEEP {
                 return Self::parse(&line);
             }
-            std::thread::sleep(SLEEP_POLL);
+            if began.elapsed() > 10 * SHORTEST_POLL {
+                let ticks = Self::ticks(caller)?;
+                if ticks >= *first_ticks.get_or_insert(ticks) + TICKS_OF_OTHER_WORK {
+                    return None;
+                }
+            }
+            std::thread::sleep(SHORTEST_POLL.max(began.elapsed() / 8));
         }
     }
 
