@@ -78,6 +78,8 @@ tests:
     input_series:
       - {series: 'plait_target_up{target="0", host="oss1"}', values: 0x10}
       - {series: 'plait_target_up{target="1", host="oss1"}', values: 1x9 0}
+      - {series: 'plait_target_stalled{target="9", host="oss1"}', values: 1x10}
+      - {series: 'plait_target_stalled{target="1", host="oss1"}', values: 0x9 1}
       - {series: 'plait_target_used_bytes{target="2", host="oss2"}', values: 1000000x10}
       - {series: 'plait_target_available_bytes{target="2", host="oss2"}', values: 2048x10}
       - {series: 'plait_target_used_bytes{target="3", host="oss2"}', values: 95x10}
@@ -96,6 +98,7 @@ tests:
         eval_time: 10m
         exp_samples:
           - {labels: '{alertname="PlaitTargetDown", target="0"}', value: 1}
+          - {labels: '{alertname="PlaitTargetStalled", target="9"}', value: 1}
           - {labels: '{alertname="PlaitTargetNearlyFull", target="2"}', value: 1}
           - {labels: '{alertname="PlaitTargetLacksInodes", target="4"}', value: 1}
           - {labels: '{alertname="PlaitDiskErrors", target="6"}', value: 1}

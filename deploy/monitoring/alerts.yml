@@ -54,6 +54,14 @@ groups:
           summary: "Target {{ $labels.target }} on {{ $labels.host }} is down"
           description: "Files with objects there wait. Start its server, or see its log."
 
+      - alert: PlaitTargetStalled
+        expr: plait_target_stalled == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The disk of target {{ $labels.target }} on {{ $labels.host }} does not answer"
+          description: "Files with objects there wait. See `dmesg` on that server."
+
       - alert: PlaitTargetNearlyFull
         expr: >-
           plait_target_available_bytes < (plait_target_used_bytes + plait_target_available_bytes) / 20

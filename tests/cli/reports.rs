@@ -21,7 +21,7 @@ fn status_and_df_name_a_target_that_is_down() {
     }
     let df = || script(&cluster, "plait df --json mnt0").json()[0].clone();
     let size = df()["targets"][0]["total_bytes"].as_u64().unwrap();
-    assert_eq!(df()["summary"]["total_bytes"], 2 * size);
+    assert_eq!(df()["summary"]["total_bytes"], size, "the two targets share a disk");
     let kib = (size >> 10).to_string();
     assert_has(
         &script(&cluster, "plait df mnt0").ok(),

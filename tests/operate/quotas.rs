@@ -163,6 +163,37 @@ fn reservations_and_open_files_do_not_slip_past_a_limit() {
     assert!(more < 64, "{more} MiB more, where there was room for 9");
 }
 
+#[test]
+fn no_route_leads_past_a_hard_limit() {
+    let Some(cluster) = shared(cluster()).filter(|_| require_tool("python3")) else { return };
+    root(&cluster, "plait setquota -u nobody -B 256K .").ok();
+    let script = cluster.scratch().join("routes.py");
+    fs::copy(repository().join("tests/storage/scripts/quota_routes.py"), &script).unwrap();
+    for route in
+        ["truncate", "sparse", "promotion", "fallocate", "xattr", "acl", "symlink", "promised"]
+    {
+        let said = nobody(&cluster, "python3 -IB $1 $2").arg(&script).arg(route).ok();
+        assert_eq!(said, "EDQUOT\n", "{route}");
+        cluster.settle();
+        let [bytes, _] = used(&cluster, "-u nobody");
+        assert!((64 << 10..=256 << 10).contains(&bytes), "{route}: {bytes} bytes are used");
+        nobody(&cluster, "rm *").ok();
+    }
+}
+
+#[test]
+fn a_shrink_or_a_hole_frees_its_room_for_the_next_call() {
+    let Some(cluster) = shared(cluster()) else { return };
+    root(&cluster, "plait setquota -u nobody -B 16M .").ok();
+    let reserved = "fallocate -l 14M a; truncate -s 1M a; head -c 14M /dev/zero >$OTHER/b";
+    nobody(&cluster, reserved).ok();
+    let open = owned_by_nobody(&cluster, 0, "b");
+    let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    fallocate(&open, punch, 0, 14 * MIB).unwrap();
+    let next = owned_by_nobody(&cluster, 1, "c");
+    fallocate(&next, FallocateFlags::empty(), 0, 14 * MIB).unwrap();
+}
+
 /// The kernel answers such a failure by cutting the file to the size that it last knew.
 #[test]
 fn a_refused_asynchronous_write_leaves_what_another_node_wrote() {

@@ -8,14 +8,12 @@ use plait_net::CallError;
 use plait_proto::admin::{Finding, Fsck, FsckNews, Problem, Totals};
 
 use crate::cluster::{Cluster, FS};
-use crate::history::{History, Mishap};
+use crate::history::History;
 use crate::machine::{Host, Process};
 
 fn is_explained(history: &History, finding: &Finding) -> bool {
     match finding.problem {
         Problem::Suspect => history.loss_after(0).is_some(),
-        // The copy that a promotion had begun.
-        Problem::OrphanObject { .. } => history.has(Mishap::MdsLoss),
         _ => false,
     }
 }

@@ -155,9 +155,6 @@ impl Cluster {
         server.serving.store(false, Relaxed);
         run.downtime = crash.downtime;
         run.side ^= usize::from(crash.failover.is_some());
-        if !server.is_mds() {
-            self.record(Mishap::OssEnded);
-        }
         if lost_power {
             match &server.media {
                 Media::Store(store) => store.lose_power(&self.world),

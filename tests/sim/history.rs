@@ -28,8 +28,6 @@ pub(crate) enum Mishap {
     /// Its unsynced changes may be gone.
     MdsLoss,
     OssLoss,
-    /// In any way, so that it has forgotten which writes it had applied.
-    OssEnded,
     FailedWrite,
     Evicted(MountId),
     Died(MountId),

@@ -16,6 +16,15 @@ pub(crate) struct Disk {
     shelf: PathBuf,
 }
 
+/// While this lives, every change to a disk hangs.
+pub(crate) struct Frozen<'a>(&'a Disk);
+
+impl Drop for Frozen<'_> {
+    fn drop(&mut self) {
+        Cmd::new("fsfreeze").arg("-u").arg(&self.0.point).output();
+    }
+}
+
 pub(crate) fn mount_tmpfs(point: &Path, options: &str) {
     fs::create_dir_all(point).unwrap();
     Cmd::new("mount").args(["-t", "tmpfs", "-o", options, "none"]).arg(point).ok();
@@ -56,6 +65,11 @@ impl Disk {
     pub(crate) fn available_bytes(&self) -> usize {
         let space = statvfs(&self.point).unwrap();
         (space.f_bavail * space.f_frsize) as usize
+    }
+
+    pub(crate) fn freeze(&self) -> Frozen<'_> {
+        Cmd::new("fsfreeze").arg("-f").arg(&self.point).ok();
+        Frozen(self)
     }
 
     /// Leaves no room, with a file that is not Plait's.

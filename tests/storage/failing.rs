@@ -196,3 +196,49 @@ fn an_object_that_is_removed_right_after_fsync_reads_as_eio() {
 fn an_object_that_is_shortened_right_after_fsync_reads_as_eio() {
     lose_an_object(shorten, false);
 }
+
+#[test]
+fn fsync_fails_for_an_object_that_was_removed_behind_its_running_server() {
+    if !require_tool("python3") {
+        return;
+    }
+    let cluster = cluster().oss(1).start();
+    let mut file = synced(&cluster.mount(0).join("file"), &noise(MIB));
+    objects(&cluster, 0).iter().for_each(|object| remove(object));
+    assert_eq!(file.write(0, b"more").and(file.fsync()), Err(Errno::IO));
+}
+
+#[test]
+fn fsync_fails_for_an_object_that_was_removed_between_two_servers() {
+    if !require_tool("python3") {
+        return;
+    }
+    let cluster = cluster().start();
+    let [path, _] = laid_out(&cluster, "file", "-o 1");
+    let mut file = synced(&path, &noise(MIB));
+    objects(&cluster, 1).iter().for_each(|object| remove(object));
+    restart_oss1(&cluster);
+    assert_eq!(file.fsync(), Err(Errno::IO));
+}
+
+#[test]
+fn an_object_that_is_removed_before_any_sync_reads_as_eio() {
+    let cluster = cluster().options("data_cache=0").start();
+    let [here, there] = laid_out(&cluster, "file", "-o 0,1 -S 1M");
+    fs::write(&here, noise(2 * MIB)).unwrap();
+    cluster.kill("oss1", Signal::KILL);
+    objects(&cluster, 1).iter().for_each(|object| remove(object));
+    cluster.up();
+    for _before_then_after_settling in 0..2 {
+        for _ in 0..20 {
+            assert_eq!(errno(fs::read(&there)).map(drop), Err(Errno::IO));
+        }
+        cluster.settle();
+    }
+    assert!(cluster.plait(["fsck", "--json"]).output().stdout.contains("missing_object"));
+    let lines = cluster.log("oss1").matches("ERROR").count();
+    assert!((1..10).contains(&lines), "{lines} errors were logged for 40 reads");
+    for (name, text) in cluster.logs() {
+        assert!(!text.contains("TargetId("), "{name} has a debug form: {text}");
+    }
+}

@@ -9,15 +9,21 @@ mod descriptor;
 mod disk;
 mod failing;
 mod full;
+mod garbage;
+mod hung;
 mod peer;
 mod power;
 mod requests;
+mod sizes;
+mod space;
 #[path = "../../crates/net/tests/transport/spelling.rs"]
 mod spelling;
 mod stored;
 mod streams;
 
 use std::fs;
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 
 use plait_harness::{Builder, Cluster, Cmd, repository, require_root, require_tool};
@@ -85,6 +91,21 @@ fn objects(cluster: &Cluster, target: usize) -> Vec<PathBuf> {
 
 fn status(cluster: &Cluster) -> Value {
     cluster.status()
+}
+
+/// Starts whatever is not running, and returns where each daemon serves its metrics.
+fn up_with_metrics(cluster: &Cluster) -> Value {
+    cluster.up_command().args(["--metrics", "--json"]).json()["metrics"].take()
+}
+
+/// The value of the first series that begins so, or 0 if there is none yet.
+fn metric(address: &Value, series: &str) -> u64 {
+    let (mut socket, mut page) =
+        (TcpStream::connect(address.as_str().unwrap()).unwrap(), String::new());
+    socket.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+    socket.read_to_string(&mut page).unwrap();
+    let line = page.lines().find(|line| line.starts_with(series));
+    line.map_or(0, |line| line.rsplit(' ').next().unwrap().parse().unwrap())
 }
 
 /// Every file in and below `dir`, outside mounts, in order.

@@ -12,7 +12,7 @@ use plait_proto::cluster::{GetStatus, GetTargets, Offer, Register, Space};
 use plait_proto::jobs::GetActivity;
 use plait_proto::mds::{Acquire, Attach, Change, Detach, Lookup, ReadInline, Seat};
 use plait_proto::oss::{
-    Alter, Alteration, Destroy, Extent, ObjectRef, Pass, Read, Sink, Source, Write,
+    Alter, Alteration, Destroy, Extent, ObjectRef, Pass, Read, Sink, Source, Write, WriteMode,
 };
 use plait_proto::quota::{Allow, GetQuotas};
 use plait_proto::rights::Caller;
@@ -41,12 +41,13 @@ fn tag() -> Tag {
 pub(crate) fn object(target: TargetId, ino: u64, generation: u64) -> ObjectRef {
     let stripe = StripeId { component: ino as u8, index: generation as u16 };
     let id = ObjectId { ino: Ino(ino), generation: Generation(generation), stripe };
-    ObjectRef { target, id, min_length: 0 }
+    ObjectRef { target, id, min_length: 0, must_exist: false }
 }
 
 pub(crate) fn write(object: ObjectRef, data: &[u8]) -> Frame {
     let extents = vec![Extent { offset: 0, length: data.len() as u32 }];
-    let call = Write { pass: PASS, tag: tag(), object, extents, time: None, hidden: false };
+    let call =
+        Write { pass: PASS, tag: tag(), object, extents, time: None, mode: WriteMode::Exclusive };
     Frame { flags: 1, payload: data.into(), ..Frame::request(&call) }
 }
 
@@ -88,6 +89,7 @@ fn the_client_key_cannot_administer_or_register_a_target() {
 
     let mut client = attach(&mds, "client");
     let offer = Offer {
+        backing: Default::default(),
         uuid: TargetUuid([1; 16]),
         index: None,
         space: Space::default(),

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use plait_proto::mds::GetAttr;
 use plait_proto::quota::{Allow, Allowance, Ownership, Regime};
-use plait_proto::{Attr, FsError, FsResult, INLINE_BYTES, Ino, MAX_FILE_BYTES, Stamp};
+use plait_proto::{Attr, FsError, FsResult, Generation, INLINE_BYTES, Ino, MAX_FILE_BYTES, Stamp};
 use tokio::sync::RwLockReadGuard;
 
 use crate::node::{Node, State};
@@ -13,7 +13,9 @@ use crate::objects::Striped;
 use crate::{Client, Hold};
 
 /// Targets give space in blocks of this size, at least.
-const BLOCK_BYTES: u64 = 4096;
+pub(crate) const BLOCK_BYTES: u64 = 4096;
+/// The MDS counts a small file in blocks of this size.
+const SMALL_BLOCK_BYTES: u64 = 512;
 /// A longer range that is paid for is not given up for a write elsewhere.
 const WORTH_KEEPING_BYTES: u64 = 1 << 20;
 
@@ -24,6 +26,8 @@ pub(crate) struct Purse {
     left: Allowance,
     /// Bytes that take no more room if they are written again.
     paid: Range<u64>,
+    /// That of the objects which `paid` is about. Holes take room in the MDS, and none in objects.
+    generation: Option<Generation>,
 }
 
 /// While a write has this, what it paid is not yet to be seen in the file.
@@ -31,11 +35,13 @@ pub(crate) type Receipt<'a> = Option<RwLockReadGuard<'a, ()>>;
 
 impl Purse {
     /// Fails with the cost if that is more than is left.
-    fn pay(&mut self, range: Range<u64>, regime: Stamp) -> Result<(), u64> {
-        let (start, end) =
-            (range.start / BLOCK_BYTES * BLOCK_BYTES, range.end.next_multiple_of(BLOCK_BYTES));
+    fn pay(&mut self, range: Range<u64>, surcharge: u64, regime: Stamp) -> Result<(), u64> {
+        let is_small = self.generation.is_none() && range.end <= INLINE_BYTES;
+        let block = if is_small { SMALL_BLOCK_BYTES } else { BLOCK_BYTES };
+        let (start, end) = (range.start / block * block, range.end.next_multiple_of(block));
         let paid = self.paid.clone();
-        let cost = end - start - end.min(paid.end).saturating_sub(start.max(paid.start));
+        let cost =
+            surcharge + end - start - end.min(paid.end).saturating_sub(start.max(paid.start));
         if cost > 0 && (self.left.regime < regime || self.left.bytes < cost) {
             return Err(cost);
         }
@@ -49,10 +55,14 @@ impl Purse {
     }
 }
 
-/// How far a file that takes `held` bytes is known to have no hole.
-fn dense(attr: &Attr, held: u64) -> u64 {
+/// How far a file is known to have no hole that it would have to pay for.
+fn dense(attr: &Attr) -> u64 {
     let end = attr.size.max(attr.objects().map_or(0, |objects| objects.reserved));
-    if held >= end { end.next_multiple_of(BLOCK_BYTES) } else { 0 }
+    match attr.objects() {
+        _ if attr.data_bytes() < end => 0,
+        Some(_) => end.next_multiple_of(BLOCK_BYTES),
+        None => end.next_multiple_of(SMALL_BLOCK_BYTES),
+    }
 }
 
 impl State {
@@ -60,24 +70,45 @@ impl State {
         Some((self.grant, Ownership::of(self.attr.as_ref()?)))
     }
 
+    fn range_of_write(&self, offset: Option<u64>, length: u64) -> Range<u64> {
+        let start = offset.unwrap_or(self.size()).min(MAX_FILE_BYTES);
+        start..start.saturating_add(length).min(MAX_FILE_BYTES)
+    }
+
+    /// Pays for writing `range`, or fails with the cost. A small file takes room up to its end,
+    /// and whole blocks once it is promoted.
+    fn pay(&mut self, mut range: Range<u64>, regime: Stamp) -> Result<(), u64> {
+        let (size, mut surcharge) = (self.size(), 0);
+        if self.attr.as_ref().is_some_and(|attr| attr.objects().is_none()) && size <= INLINE_BYTES {
+            if range.end <= INLINE_BYTES {
+                range.start = range.start.min(size);
+            } else if range.start >= size.next_multiple_of(BLOCK_BYTES) {
+                surcharge =
+                    size.next_multiple_of(BLOCK_BYTES) - size.next_multiple_of(SMALL_BLOCK_BYTES);
+            }
+        }
+        self.purse().pay(range, surcharge, regime)
+    }
+
     /// The room that the file takes, with all that has been written here.
     fn held(&self) -> u64 {
-        let Some(attr) = self.view().or_else(|| self.attr.clone()) else { return 0 };
-        let awaits_objects = attr.objects().is_none() && attr.size > INLINE_BYTES;
-        let unlanded = self.data.as_ref().filter(|_| awaits_objects).map(|d| d.unlanded_bytes());
-        attr.bytes().saturating_add(unlanded.unwrap_or(0))
+        self.view().or_else(|| self.attr.clone()).map_or(0, |attr| attr.bytes())
     }
 
     fn purse(&mut self) -> &mut Purse {
         let terms = self.terms();
         let kept = self.file_data().purse.take().filter(|purse| purse.terms == terms);
-        let purse = kept.unwrap_or_else(|| {
-            let dense = self
-                .view()
-                .or_else(|| self.attr.clone())
-                .map_or(0, |attr| dense(&attr, self.held()));
-            Purse { terms, left: Allowance::default(), paid: 0..dense }
-        });
+        let generation = self.attr.as_ref().and_then(Attr::objects).map(|o| o.generation);
+        let purse = match kept {
+            Some(purse) if purse.generation == generation => purse,
+            Some(purse) => Purse { paid: 0..0, generation, ..purse },
+            None => {
+                // Not the view with our own writes: it counts bytes that replace others twice.
+                let stored = self.attr.as_ref().filter(|attr| attr.size == self.size());
+                let paid = 0..stored.map_or(0, dense);
+                Purse { terms, left: Allowance::default(), paid, generation }
+            }
+        };
         self.file_data().purse.insert(purse)
     }
 
@@ -99,19 +130,29 @@ impl Client {
         Some(self.regime.load(Relaxed)).filter(|word| word & 1 == 1).map(|word| Stamp(word >> 1))
     }
 
-    /// Pays for writing `length` bytes at `offset`, or else at the end.
+    /// Pays for writing `length` bytes at `offset`, or else at the end, if they can be stored there.
     pub(crate) async fn spend<'a>(
         &self,
         hold: &'a Hold,
         offset: Option<u64>,
         length: u64,
     ) -> FsResult<Receipt<'a>> {
+        if offset.is_none_or(|offset| self.targets.may_be_too_large(offset.saturating_add(length)))
+        {
+            self.check_lengths(&hold.node.state.lock(), offset, length)?;
+        }
         let Some(regime) = self.regime().filter(|_| length > 0) else { return Ok(None) };
         let left = hold.node.state.lock().purse().left;
         if left.regime >= regime && left.bytes == Allowance::UNLIMITED {
             return Ok(None);
         }
         Box::pin(self.spend_limited(hold, offset, length)).await
+    }
+
+    fn check_lengths(&self, state: &State, offset: Option<u64>, length: u64) -> FsResult<()> {
+        let range = state.range_of_write(offset, length);
+        let attr = state.attr.as_ref().filter(|_| self.targets.may_be_too_large(range.end));
+        attr.map_or(Ok(()), |attr| self.targets.check_lengths(attr, range))
     }
 
     async fn spend_limited<'a>(
@@ -121,14 +162,11 @@ impl Client {
         length: u64,
     ) -> FsResult<Receipt<'a>> {
         let node = &hold.node;
-        let range = |state: &State| {
-            let start = offset.unwrap_or(state.size()).min(MAX_FILE_BYTES);
-            start..start.saturating_add(length).min(MAX_FILE_BYTES)
-        };
+        let range = |state: &State| state.range_of_write(offset, length);
         let pay = || {
             let mut state = node.state.lock();
             let range = range(&state);
-            self.regime().map_or(Ok(()), |regime| state.purse().pay(range, regime))
+            self.regime().map_or(Ok(()), |regime| state.pay(range, regime))
         };
         let receipt = node.spending.read().await;
         if pay().is_ok() {
@@ -159,9 +197,9 @@ impl Client {
             Some(attr) => attr,
             None => self.ask(&GetAttr(hold.node.ino)).await?.reply.attr,
         };
-        let (dense, size) = (dense(&attr, attr.bytes()), attr.size);
+        let (dense, size) = (dense(&attr), attr.size);
         Ok(match Striped::of(&attr) {
-            None => 0..size.min(INLINE_BYTES).next_multiple_of(BLOCK_BYTES),
+            None => 0..size.min(INLINE_BYTES).next_multiple_of(SMALL_BLOCK_BYTES),
             Some(_) if dense > 0 || start >= size => 0..dense,
             Some(file) => {
                 let reach = file.reach().min(size);
@@ -204,12 +242,12 @@ mod tests {
     #[test]
     fn only_blocks_that_may_be_new_are_paid_for() {
         let left = Allowance { regime: Stamp(5), bytes: 8192 };
-        let mut purse = Purse { terms: None, left, paid: 0..4096 };
-        assert_eq!(purse.pay(100..4000, Stamp(6)), Ok(()));
-        assert_eq!(purse.pay(4000..4100, Stamp(6)), Err(4096), "the allowance is void");
-        assert_eq!(purse.pay(4000..4100, Stamp(5)), Ok(()));
-        assert_eq!(purse.pay(4100..8192, Stamp(5)), Ok(()));
-        assert_eq!(purse.pay(20_000..21_000, Stamp(5)), Err(8192));
+        let mut purse = Purse { terms: None, left, paid: 0..4096, generation: Some(Generation(1)) };
+        assert_eq!(purse.pay(100..4000, 0, Stamp(6)), Ok(()));
+        assert_eq!(purse.pay(4000..4100, 0, Stamp(6)), Err(4096), "the allowance is void");
+        assert_eq!(purse.pay(4000..4100, 0, Stamp(5)), Ok(()));
+        assert_eq!(purse.pay(4100..8192, 0, Stamp(5)), Ok(()));
+        assert_eq!(purse.pay(20_000..21_000, 0, Stamp(5)), Err(8192));
         assert_eq!(purse.left.bytes, 4096);
     }
 }

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use plait_host::Instant;
 use plait_proto::change::{Commit, Op};
-use plait_proto::oss::Pass;
+use plait_proto::oss::{Pass, WriteMode};
 use plait_proto::{FsResult, INLINE_BYTES, MAX_PAYLOAD_BYTES};
 
 use crate::data_cache::overlap;
@@ -136,7 +136,9 @@ impl Client {
             };
             let file = &file;
             let fly = |((flight, payload), parcel): ((Flight, Vec<Bytes>), Parcel)| async move {
-                let written = self.write_parcel(pass, file, (&parcel, payload), time, false).await;
+                let written = self
+                    .write_parcel(pass, file, (&parcel, payload), time, WriteMode::Exclusive)
+                    .await;
                 let result = written.map(|stat| {
                     let mut state = node.state.lock();
                     let blocks = state.file_data().blocks.entry(parcel.stripe.id).or_default();

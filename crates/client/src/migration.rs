@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use plait_host::{Instant, Watch};
-use plait_proto::oss::{Pass, Stat};
+use plait_proto::oss::{Pass, Stat, WriteMode};
 use plait_proto::storage::{
     BLOCK_TERM, BeginMove, EndMove, KeepMove, Move, MoveTicket, StorageError,
 };
@@ -219,7 +219,13 @@ impl Migration {
         for parcel in &parcels {
             let payload = parcel.pieces.iter().map(|piece| part(&piece.file)).collect();
             let time = Some(self.written);
-            writes.push(client.write_parcel(self.pass, &self.to, (parcel, payload), time, false));
+            writes.push(client.write_parcel(
+                self.pass,
+                &self.to,
+                (parcel, payload),
+                time,
+                WriteMode::Exclusive,
+            ));
         }
         all(writes).await.map(|_| parcels)
     }

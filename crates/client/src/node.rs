@@ -7,8 +7,7 @@ use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
 use plait_proto::{
-    Attr, Cookie, Entry, FsError, FsResult, Holding, Ino, Lease, SessionId, Stamp, StripeId,
-    Timestamp, Use,
+    Attr, Cookie, Entry, FsError, FsResult, Holding, Ino, Lease, SessionId, Stamp, Timestamp, Use,
 };
 use tokio::sync::Notify;
 
@@ -195,15 +194,17 @@ impl State {
     pub(crate) fn view(&self) -> Option<Attr> {
         self.live_lease().filter(|lease| lease.caches())?;
         let mut attr = self.attr.clone()?;
+        attr.file_mut().into_iter().for_each(|file| file.buffered_bytes = 0);
         if let Some(written) = self.written {
             attr.wrote(written.size, written.time, self.now());
             if let Some((objects, data)) = attr.objects_mut().zip(self.data.as_ref()) {
                 data.blocks
                     .iter()
                     .for_each(|(stripe, blocks)| objects.set_blocks(*stripe, *blocks));
-                // Tools take a file with too few blocks for a sparse one.
-                let first = objects.sizes.entry(StripeId { component: 0, index: 0 }).or_default();
-                first.blocks = first.blocks.saturating_add(data.unlanded_bytes().div_ceil(512));
+            }
+            // Tools take a file with too few blocks for a sparse one.
+            if let Some((file, data)) = attr.file_mut().zip(self.data.as_ref()) {
+                file.buffered_bytes = data.unlanded_bytes();
             }
         }
         Some(attr)

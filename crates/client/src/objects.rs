@@ -8,7 +8,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytes::Bytes;
 use futures_util::future::join_all;
 use plait_proto::jobs::Counts;
-use plait_proto::oss::{Extent, MAX_ITEMS, ObjectRef, ObjectStat, Pass, Read, Seek, Write};
+use plait_proto::oss::{
+    Extent, MAX_ITEMS, ObjectRef, ObjectStat, Pass, Read, Seek, Write, WriteMode,
+};
 use plait_proto::{
     Attr, Call, FsError, FsResult, Ino, Layout, MAX_PAYLOAD_BYTES, Objects, Piece, Stripe,
     StripeId, Timestamp,
@@ -197,13 +199,13 @@ impl Client {
         file: &Striped,
         (parcel, payload): (&Parcel, Vec<Bytes>),
         time: Option<Timestamp>,
-        hidden: bool,
+        mode: WriteMode,
     ) -> FsResult<ObjectStat> {
         let extents =
             extents(parcel.pieces.iter().map(|piece| (piece.object_offset, length(piece))));
         let slot = self.servers.slot(parcel.stripe.target).await;
         let object = file.locate(parcel.stripe);
-        let call = Write { pass, tag: slot.tag(), object, extents, time, hidden };
+        let call = Write { pass, tag: slot.tag(), object, extents, time, mode };
         self.counters.oss_requests.fetch_add(1, Relaxed);
         self.counters.oss_written_bytes.fetch_add(parcel.bytes, Relaxed);
         let errand = self.jobs.errand();

@@ -1,14 +1,18 @@
 //! Calls about a file's extent rather than its bytes: truncate, fallocate, and seeking holes.
 
 use std::ops::Range;
+use std::pin::pin;
 
 use plait_proto::change::{Commit, Op};
 use plait_proto::oss::{Alter, Alteration, Pass, Seek};
 use plait_proto::size::SizeChange;
-use plait_proto::{FsError, FsResult, INLINE_BYTES, Lease, MAX_FILE_BYTES, Stripe};
+use plait_proto::{Attr, FsError, FsResult, INLINE_BYTES, Lease, MAX_FILE_BYTES, Stripe};
 
+use crate::allowance::BLOCK_BYTES;
+use crate::cancel::unless_cancelled;
 use crate::data_cache::zeros;
 use crate::hold::Want;
+use crate::node::State;
 use crate::objects::{Striped, all};
 use crate::{Client, File, Hold, Position, Writer};
 
@@ -18,6 +22,14 @@ pub struct Allocation {
     pub zero: bool,
     pub reserve: bool,
     pub extend: bool,
+}
+
+impl State {
+    /// Whether a truncate frees anything. One to the same size frees what is reserved past it.
+    fn is_cut_by(&self, size: u64, old_size: u64) -> bool {
+        let reserved = self.attr.as_ref().and_then(Attr::objects).map_or(0, |o| o.reserved);
+        size < old_size || size == old_size && size < reserved
+    }
 }
 
 impl Client {
@@ -30,19 +42,24 @@ impl Client {
             self.hold_unprivileged(file, Want::WRITE.blocking_above(), drop_setid).await?;
         if hold.lease == Lease::Direct {
             // Every rank of an MPI job does this, and none should cost the others their leases.
-            if size >= self.shared_size(&hold).await?.0 {
+            let old_size = self.shared_size(&hold).await?.0;
+            if !hold.node.state.lock().is_cut_by(size, old_size) {
                 return self.extend(&hold, size).await.map(|()| SizeChange::Grown(size));
             }
             drop(hold);
             hold = self.hold(&file.node, Want::EXCLUSIVE.blocking_above()).await?;
         }
         let node = &hold.node;
-        let _io = node.io.write().await;
+        let _io = unless_cancelled(pin!(node.io.write())).await?;
         file.check()?;
-        if size >= node.state.lock().size() {
+        let is_cut = {
+            let state = node.state.lock();
+            state.is_cut_by(size, state.size())
+        };
+        if !is_cut {
             return self.extend(&hold, size).await.map(|()| SizeChange::Grown(size));
         }
-        self.flush_all(node).await;
+        self.flush_unless_cancelled(node).await?;
         file.check()?;
         let time = node.state.lock().write_time();
         let result = self.change(Op::Shrink { ino: node.ino, size, time }, &[]).await;
@@ -64,6 +81,11 @@ impl Client {
     /// Makes the file at least `size` long, and counts as a write.
     async fn extend(&self, hold: &Hold, size: u64) -> FsResult<()> {
         let node = &hold.node;
+        // A small file takes room up to its end, holes included.
+        let (striped, old_size) = self.shared_state(hold);
+        let grown =
+            if striped.is_none() { size.min(INLINE_BYTES).saturating_sub(old_size) } else { 0 };
+        let _receipt = self.spend(hold, Some(old_size), grown).await?;
         let time = {
             let mut state = node.state.lock();
             if hold.lease == Lease::Exclusive {
@@ -74,7 +96,10 @@ impl Client {
             }
             state.write_time()
         };
-        let commit = Commit { ino: node.ino, size, time, extents: Vec::new(), blocks: Vec::new() };
+        // The blocks that `fallocate` has left, so that what it has freed counts at once.
+        let blocks =
+            std::mem::take(&mut node.state.lock().file_data().blocks).into_iter().collect();
+        let commit = Commit { ino: node.ino, size, time, extents: Vec::new(), blocks };
         self.change(Op::Commit(commit), &[]).await.map(drop)
     }
 
@@ -91,18 +116,21 @@ impl Client {
         let writer = if how.zero { Writer::Append } else { Writer::Plain };
         let hold = self.hold_to_write(file, writer, drop_setid).await?;
         let node = &hold.node;
-        let _io = node.io.write().await;
-        self.flush_all(node).await;
+        let _io = unless_cancelled(pin!(node.io.write())).await?;
+        self.flush_unless_cancelled(node).await?;
         file.check()?;
-        let reserved = if how.reserve { range.end.saturating_sub(range.start) } else { 0 };
-        let receipt = self.spend(&hold, Some(range.start), reserved).await?;
-        let reached = self.shared_state(&hold).0.is_some_and(|file| file.reaches(range.end));
-        if how.reserve && range.end > INLINE_BYTES && !reached {
+        // Only a target can reserve space, so a small file gets objects too.
+        let (striped, size) = self.shared_state(&hold);
+        if how.reserve && !striped.as_ref().is_some_and(|file| file.reaches(range.end)) {
+            let moved = if striped.is_none() { size.min(INLINE_BYTES) } else { 0 };
+            let _receipt = self.spend(&hold, Some(0), moved.next_multiple_of(BLOCK_BYTES)).await?;
             let _turn = node.committing.lock().await;
             self.change(Op::Promote { ino: node.ino, end: range.end }, &[]).await?;
         }
         let (striped, size) = self.shared_state(&hold);
         if let Some(striped) = striped {
+            let reserved = if how.reserve { range.end.saturating_sub(range.start) } else { 0 };
+            let receipt = self.spend(&hold, Some(range.start), reserved).await?;
             if how.reserve && !how.extend && range.end > size.max(striped.objects.reserved) {
                 let _turn = node.committing.lock().await;
                 self.change(Op::Reserve { ino: node.ino, end: range.end }, &[]).await?;
@@ -118,17 +146,26 @@ impl Client {
             }
             if how.reserve {
                 let reserve = |offset, length| Alteration::Allocate { offset, length };
-                self.alter_objects(&hold, &striped, range.clone(), reserve).await?;
+                let reserved = self.alter_objects(&hold, &striped, range.clone(), reserve).await;
+                // What was paid for and not reserved must be paid for again.
+                reserved.inspect_err(|_| node.state.lock().file_data().purse = None)?;
             }
-        } else if how.zero {
-            // These writes pay for themselves.
+            // The view counts new blocks only for a file that has been written.
+            if hold.lease == Lease::Exclusive {
+                self.extend(&hold, 0).await?;
+            }
             drop(receipt);
+        } else if how.zero {
             let stored = size.min(INLINE_BYTES);
             for (offset, bytes) in zeros(range.start.min(stored)..range.end.min(stored)) {
                 self.write_behind(file, &hold, Position::At(offset), bytes, false).await?;
             }
         }
         self.extend(&hold, if how.extend { range.end } else { 0 }).await?;
+        if how.zero && self.regime().is_some() {
+            // The next call, on any file, may need the room that this has freed.
+            self.flush_all(node).await;
+        }
         file.check()
     }
 
@@ -155,7 +192,7 @@ impl Client {
     /// The first hole, or the first data, at or after `offset`.
     pub async fn seek(&self, file: &File, offset: u64, hole: bool) -> FsResult<u64> {
         let hold = self.hold_to_read(file, false).await?;
-        let _io = hold.node.io.read().await;
+        let _io = unless_cancelled(pin!(hold.node.io.read())).await?;
         let size = match hold.lease {
             Lease::Direct => self.shared_size(&hold).await?.0,
             _ => hold.node.state.lock().size(),
@@ -163,7 +200,7 @@ impl Client {
         if offset >= size {
             return Err(FsError::NoSuchOffset);
         }
-        self.flush_all(&hold.node).await;
+        self.flush_unless_cancelled(&hold.node).await?;
         let inline = match self.shared_state(&hold).0 {
             Some(_) => None,
             None => self.read_inline(&hold).await?,

@@ -278,13 +278,27 @@ impl Client {
     pub(crate) async fn send_change(&self, op: Op, payload: &[Bytes]) -> FsResult<Answer<Changed>> {
         self.check_writable()?;
         self.counters.mds_requests.fetch_add(1, Relaxed);
-        let (session, is_under_lease) = (&self.session, op.is_under_lease());
-        if is_under_lease && session.is_short_of_slots() {
-            // Changes that wait for one object server must leave slots for all other files.
-            Box::pin(self.await_targets_of(&op)).await;
+        let mut change = Change { tag: Tag { slot: 0, sequence: 0 }, op };
+        loop {
+            // A change that waits for one target leaves its slot to the other files.
+            let target = match self.try_change(&mut change, payload).await {
+                Err(FsError::TargetAway(target)) => target,
+                answer => return answer,
+            };
+            let pause = pin!(self.targets.await_retry(target));
+            if change.op.is_under_lease() { pause.await } else { unless_cancelled(pause).await? }
         }
+    }
+
+    /// Sends the change under a new tag.
+    async fn try_change(
+        &self,
+        change: &mut Change,
+        payload: &[Bytes],
+    ) -> FsResult<Answer<Changed>> {
+        let (session, is_under_lease) = (&self.session, change.op.is_under_lease());
         let is_large = |value: &Vec<u8>| value.len() > LARGE_XATTR_BYTES;
-        let _large = match &op {
+        let _large = match &change.op {
             Op::SetXattr(set) if set.value.as_ref().is_some_and(is_large) => {
                 permit(&session.large_changes).await?
             }
@@ -295,8 +309,8 @@ impl Client {
             false => (permit(&session.waiting_calls).await?, &session.other_slots),
         };
         let slot = slots.take().await;
-        let change = Change { tag: slot.tag(), op };
-        let request = pin!(self.request(&change, payload, false));
+        change.tag = slot.tag();
+        let request = pin!(self.request(&*change, payload, false));
         // What is done under a lease carries the writes of others, or has begun to change objects.
         let answer = if is_under_lease { shielded(request).await } else { request.await }?;
         shielded(pin!(self.note_change(&answer.reply))).await?;

@@ -99,7 +99,7 @@ impl Client {
             (state.attr.as_ref().and_then(Striped::of), state.session)
         };
         let id = ObjectId { ino: node.ino, generation: Generation::default(), stripe: stripe.id };
-        let unmade = ObjectRef { target: stripe.target, id, min_length: 0 };
+        let unmade = ObjectRef { target: stripe.target, id, min_length: 0, must_exist: false };
         let object = file.map_or(unmade, |file| file.locate(stripe));
         let pass = Pass { session, epoch: self.session.epoch() };
         let probe = Stat { pass, object, sync: false };

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use plait_proto::change::{Commit, Op, SetAttr};
+use plait_proto::oss::WriteMode;
 use plait_proto::{FsError, FsResult, INLINE_BYTES, Lease, MAX_FILE_BYTES, MAX_PAYLOAD_BYTES};
 
 use crate::cancel::unless_cancelled;
@@ -252,13 +253,13 @@ impl Client {
             self.change(Op::Promote { ino, end: range.end }, &[]).await?;
         };
         let pass = self.pass(hold);
-        let send = async |range: Range<u64>, hidden: bool| {
+        let send = async |range: Range<u64>, mode: WriteMode| {
             let write = async |parcel: &Parcel| {
                 let part = |file: &Range<u64>| {
                     data.slice((file.start - offset) as usize..(file.end - offset) as usize)
                 };
                 let payload = parcel.pieces.iter().map(|piece| part(&piece.file)).collect();
-                self.write_parcel(pass, &file, (parcel, payload), Some(time), hidden).await
+                self.write_parcel(pass, &file, (parcel, payload), Some(time), mode).await
             };
             let parcels = parcels(&file.layout, [range]);
             let mut writes = Vec::with_capacity(parcels.len());
@@ -272,10 +273,10 @@ impl Client {
             file.layout.pieces(range.clone()).last().map_or(offset, |piece| piece.file.start);
         let last = last.max(range.end.saturating_sub(CHUNK_BYTES));
         if last > known.max(offset) {
-            send(offset..last, true).await?;
-            send(last..range.end, false).await?;
+            send(offset..last, WriteMode::Hidden).await?;
+            send(last..range.end, WriteMode::Shared).await?;
         } else {
-            send(range.clone(), false).await?;
+            send(range.clone(), WriteMode::Shared).await?;
         }
         let mut state = hold.node.state.lock();
         let reach = &mut state.file_data().reach;

@@ -241,14 +241,6 @@ impl Fs {
 
     /// The bytes of the targets, with none available on one that is down, and the MDS's inodes.
     pub(crate) async fn space(&self) -> FsResult<Space> {
-        let targets = self.client.list_targets().await?;
-        let mut sum = Space { total_bytes: 0, used_bytes: 0, available_bytes: 0, ..targets.mds };
-        for target in &targets.targets {
-            let available = if target.wire.is_some() { target.space.available_bytes } else { 0 };
-            sum.total_bytes = sum.total_bytes.saturating_add(target.space.total_bytes);
-            sum.used_bytes = sum.used_bytes.saturating_add(target.space.used_bytes);
-            sum.available_bytes = sum.available_bytes.saturating_add(available);
-        }
-        Ok(sum)
+        Ok(self.client.list_targets().await?.space())
     }
 }

@@ -7,6 +7,7 @@ use plait_proto::change::{Changed, Make, New, Op};
 use plait_proto::mds::Change;
 use plait_proto::{FsError, FsResult, Holding, Ino, Lease, Tag, Use};
 
+use crate::deferral::Deferral;
 use crate::records::{Outcome, Slot};
 use crate::request::{Context, Step, Stop};
 use crate::sessions::Turn;
@@ -22,12 +23,14 @@ impl Mds {
         connection: &Connection,
         change: &Change,
         payload: &[u8],
+        deferral: &Deferral,
     ) -> FsResult<Changed> {
-        let changed = self.run(connection, |cx| cx.change(change, payload)).await?;
+        let attempt = |cx: &mut Context| deferral.attempt(cx, |cx| cx.change(change, payload));
+        let changed = self.run(connection, attempt).await?;
         if let Op::Shrink { ino, .. } = change.op {
             // The client writes again as soon as it has the reply.
             let entry = self.run(connection, |cx| {
-                let inode = cx.idle_file(ino)?;
+                let inode = deferral.attempt(cx, |cx| cx.idle_file(ino))?;
                 Ok(cx.entry(inode)?)
             });
             return Ok(Changed { entries: vec![entry.await?], ..changed });
@@ -73,6 +76,7 @@ impl Context<'_> {
     fn carry_out(&mut self, tag: Tag, op: &Op, payload: &[u8]) -> Step<Outcome> {
         let mut txn = Txn::default();
         let inos = self.apply(&mut txn, op, payload)?;
+        self.check_metadata_quota(&txn, &inos)?;
         txn.admitted = std::mem::take(&mut self.admitted);
         let (session, tables) = (self.session, self.tables);
         // Numbered in the order of the journal: one number tells a client which are on disk.

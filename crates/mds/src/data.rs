@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 
 use crate::leases::Need;
 use crate::objects::Job;
-use crate::records::{Garbage, InlineData, Inode, Phase, Suspicion};
+use crate::records::{InlineData, Inode, Phase, Suspicion};
 use crate::request::{Context, Step, Stop};
 use crate::shards::ROUND;
 use crate::state::{Mds, State};
@@ -54,7 +54,9 @@ impl State<'_> {
                 let given_up = self.leases(holding.ino).give_back(session, holding);
                 if given_up == Some(Lease::Exclusive) && !holding.lost_writes {
                     // The holder has committed the size, so the objects need not be asked.
+                    // After a loss they must: some of those that it wrote may be gone.
                     let inode = self.inode(holding.ino).ok();
+                    let inode = inode.filter(|inode| inode.suspicion == Suspicion::None);
                     if let Some(inode) = inode.filter(|inode| inode.phase == Phase::Writing) {
                         txn.update(Inode { phase: Phase::Measured, ..inode });
                     }
@@ -181,11 +183,13 @@ impl Context<'_> {
             return Err(FsError::LeaseLost.into());
         }
         let mut data = self.tables.inline_data(&inode.attr)?;
+        if size == 0 {
+            self.abandon_objects(txn, &inode)?;
+        }
         let file = inode.attr.file_mut().ok_or(FsError::Invalid)?;
         let layout = file.layout.clone();
-        if let Some(objects) = file.objects.take_if(|_| size == 0) {
+        if file.objects.take_if(|_| size == 0).is_some() {
             // The file starts afresh, and waits for no object server.
-            txn.put(&(ino, objects.generation), &Garbage(layout));
             inode.phase = Phase::Settled;
         } else if let Some(objects) = inode.attr.objects_mut() {
             for stripe in layout.stripes() {
@@ -193,6 +197,7 @@ impl Context<'_> {
                     known.durable_bytes = known.durable_bytes.min(stripe.length_at(size));
                 }
             }
+            objects.reserved = objects.reserved.min(size);
             inode.must_cut = true;
         } else if size == 0 {
             txn.delete::<InlineData>(&ino);

@@ -9,6 +9,7 @@ mod attrs;
 pub mod backup;
 mod changes;
 mod data;
+mod deferral;
 mod fsck;
 #[doc(hidden)]
 pub mod fuzzing;
@@ -243,7 +244,7 @@ fn load(
         boards: boards.into(),
         fairness: Arc::default(),
         freed: Notify::new(),
-        littered: Notify::new(),
+        garbage: Default::default(),
         addresses: std::sync::OnceLock::new(),
         tables,
         budget,

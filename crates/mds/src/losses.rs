@@ -6,14 +6,15 @@ use std::sync::atomic::Ordering::SeqCst;
 use plait_net::Connection;
 use plait_proto::callback::Lost;
 use plait_proto::mds::{LossTold, MAX_BATCH, Reconcile, Sync, Synced};
-use plait_proto::{FsError, FsResult, Ino, SessionId, Stamp, TargetId};
+use plait_proto::{Attr, FsError, FsResult, Ino, SessionId, Stamp, Stripe, TargetId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::records::{Count, Inode, Suspicion};
+use crate::records::{Count, Inode, Phase, Suspicion};
 use crate::request::{Context, Step};
 use crate::shards::ROUND;
 use crate::state::{Mds, State};
 use crate::tables::{ROLLED_BACK, Tables, Txn};
+use crate::targets::list;
 
 impl Tables {
     /// This run lacks the last changes of the one before, or may.
@@ -96,7 +97,36 @@ impl Mds {
     /// Waits for recovery, in which clients say what was lost.
     pub(crate) async fn sync_inode(&self, connection: &Connection, call: Sync) -> FsResult<Synced> {
         let synced = self.run(connection, |cx| cx.synced(&call)).await?;
-        self.sync().await.map(|()| synced)
+        self.sync().await?;
+        self.check_objects(&synced.entry.attr, &call).await.map(|()| synced)
+    }
+
+    /// Fails an `fsync` that has found an object shorter than it is known to have been.
+    async fn check_objects(&self, attr: &Attr, call: &Sync) -> FsResult<()> {
+        let Some(objects) = attr.objects() else { return Ok(()) };
+        let lengths: FxHashMap<_, _> = call.lengths.iter().copied().collect();
+        let is_short = |stripe: Stripe| {
+            let known = objects.locate(attr.ino, stripe);
+            let least = known.min_length.max(known.must_exist.into());
+            lengths.get(&stripe.id).is_some_and(|length| *length < least)
+        };
+        if !attr.stripes().any(is_short) {
+            return Ok(());
+        }
+        // The client's figures may only be older than ours, so the objects are asked again.
+        let stats = Box::pin(self.stat_objects(attr)).await?;
+        let now = self.state().file(attr.ino)?.attr;
+        let Some(objects) = now.objects().filter(|now| *now == objects) else { return Ok(()) };
+        let is_lost = |(stripe, stat): &&(Stripe, _)| {
+            let mut known = objects.locate(attr.ino, *stripe);
+            // What went with a target's own loss is reported once, through `Synced`.
+            known.must_exist &= now.lost == Stamp::default();
+            known.is_lost(stat)
+        };
+        stats
+            .iter()
+            .find(is_lost)
+            .map_or(Ok(()), |(stripe, _)| Err(FsError::ObjectLost(stripe.target)))
     }
 
     /// Only an unsettled file can have had writes that were not synced. The caller syncs.
@@ -112,7 +142,8 @@ impl Mds {
             for ino in round {
                 match state.inode(*ino) {
                     Ok(inode) if inode.attr.stripes().any(|s| targets.contains(&s.target)) => {
-                        exposed.push(inode);
+                        // What its objects hold now is measured before anyone gets a lease.
+                        exposed.push(Inode { phase: Phase::Writing, ..inode });
                     }
                     Ok(_) | Err(FsError::Stale | FsError::Corrupt) => {}
                     Err(error) => return Err(error),
@@ -122,7 +153,7 @@ impl Mds {
             state.suspect(exposed)?;
         }
         tracing::warn!(
-            ?targets,
+            targets = %list(targets),
             "unsynced writes may be lost from {count} files; `plait fsck` lists them"
         );
         Ok(())

@@ -13,6 +13,7 @@ use plait_proto::storage::Pool;
 use plait_proto::{Epoch, FsError, FsResult, SessionId, Stamp};
 
 use crate::state::{Alone, Mds, State};
+use crate::targets::list;
 
 /// What a file takes in the store, roughly, for the count of files that would still fit.
 const BYTES_PER_FILE: u64 = 1024;
@@ -130,7 +131,8 @@ impl Alone<'_> {
         let (tables, mut ended) = (self.tables, Vec::new());
         let result = due.iter().try_for_each(|id| {
             let seat = &self.sessions.get(*id)?.seat;
-            tracing::warn!(session = %id, host = ?seat.host, mount = ?seat.mount_point, "evicted");
+            let (host, mount) = (seat.host.escape_debug(), seat.mount_point.escape_debug());
+            tracing::warn!(session = %id, %host, %mount, "evicted");
             ended.push((*id, self.sessions_mut().end(tables, *id)?));
             Ok(())
         });
@@ -200,12 +202,13 @@ impl Mds {
             self.suspect_files_on(&lossy).await?;
         }
         self.sync().await?;
-        tracing::info!(host = ?call.host, targets = ?ids, wire = %server.wire(), "registered");
+        let host = call.host.escape_debug();
+        tracing::info!(%host, targets = %list(ids), wire = %server.wire(), "registered");
         Ok(registered)
     }
 
-    pub(crate) fn report(&self, server: &Connection, Report(spaces): &Report) -> FsResult<Epoch> {
-        self.targets.write().report(server, spaces, Instant::now())?;
+    pub(crate) fn report(&self, server: &Connection, Report(reports): &Report) -> FsResult<Epoch> {
+        self.targets.write().report(server, reports, Instant::now())?;
         Ok(self.pass().epoch)
     }
 

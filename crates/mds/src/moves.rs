@@ -123,7 +123,7 @@ impl Context<'_> {
         // From here on, any lease to write changes the version.
         let from = self.measured_file(ino)?.attr;
         let (generation, mut txn) = (Generation(self.tables.stamp()?.0), Txn::default());
-        txn.put(&(ino, generation), &Garbage(to.clone()));
+        self.list_garbage(&mut txn, (ino, generation), to.clone());
         txn.put(&(ino, generation), &Mover(mover));
         self.commit(txn)?;
         if call.block {
@@ -151,11 +151,12 @@ impl Context<'_> {
         }
         self.admit_change([ino])?;
         let (mut inode, mut txn) = (self.idle_file(ino)?, Txn::default());
+        self.abandon_objects(&mut txn, &inode)?;
         let file = inode.attr.file_mut().ok_or(FsError::Invalid)?;
         let components = sizes.keys().map(|id| id.component + 1).max().unwrap_or(1);
         let objects = Objects { generation, components, reserved: 0, sizes: sizes.clone() };
-        let old = file.objects.replace(objects.into()).ok_or(FsError::Invalid)?;
-        txn.put(&(ino, old.generation), &Garbage(std::mem::replace(&mut file.layout, layout)));
+        file.objects.replace(objects.into()).ok_or(FsError::Invalid)?;
+        file.layout = layout;
         txn.delete::<Garbage>(&(ino, generation));
         txn.delete::<Mover>(&(ino, generation));
         inode.phase = Phase::Settled;
@@ -198,7 +199,6 @@ impl Mds {
             step
         };
         let ended = self.run_aside(end).await;
-        self.littered.notify_one();
         ended.and(self.sync().await)
     }
 

@@ -134,6 +134,7 @@ impl Context<'_> {
             New::File(_) => Body::File(FileBody {
                 layout: Arc::new(self.layout_in(dir)?),
                 objects: None,
+                buffered_bytes: 0,
                 data_version: self.tables.stamp()?,
                 written: self.time(),
             }),

@@ -3,14 +3,19 @@
 //! Each call carries the current epoch, so an object server has fenced every evicted writer
 //! before it answers.
 
+use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use plait_host::Instant;
-use plait_proto::oss::{Alter, Alteration, Extent, ObjectRef, ObjectStat, Stat, Write};
+use plait_proto::oss::{
+    Alter, Alteration, Extent, MAX_PAUSE, ObjectRef, ObjectStat, Snapshot, Stat, Write, WriteMode,
+};
 use plait_proto::{Attr, FsError, FsResult, Generation, Ino, ObjectSize, Objects, Stamp, Stripe};
 use rustc_hash::FxHashMap;
 
@@ -20,6 +25,8 @@ use crate::tables::Txn;
 
 /// Calls in flight for one file.
 const FAN_OUT: usize = 64;
+/// A snapshot first keeps writers waiting for this long, and doubles that until it is enough.
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
 
 /// Work that needs the object servers. The file is `busy` meanwhile, so it gains no writer.
 #[derive(Clone, Copy, Debug)]
@@ -32,14 +39,38 @@ pub(crate) enum Job {
     Promote(u64),
 }
 
+impl Job {
+    pub(crate) fn needs_targets(self, attr: &Attr) -> bool {
+        !matches!(self, Self::Promote(_)) || attr.objects().is_none() && attr.size > 0
+    }
+}
+
+impl fmt::Display for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Measure => "learn the file's size from its objects",
+            Self::Cut => "cut the file's objects",
+            Self::Promote(_) => "move the file's data to objects",
+        })
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum PollKind {
+    /// Each object answers at a moment of its own.
+    Plain,
+    /// All answer for one moment, and writers wait a little for that.
+    Snapshot,
+}
+
 pub(crate) type Stats = Vec<(Stripe, ObjectStat)>;
 
 /// The polls of files that are being written, so that many `stat`s can share one.
 #[derive(Default)]
 pub(crate) struct Polls(Mutex<FxHashMap<Ino, Weak<SharedPoll>>>);
 
-/// When the last poll began, of which data, and what it found.
-type SharedPoll = tokio::sync::Mutex<Option<(Instant, Stamp, Stats)>>;
+/// When the last poll began, of which data and kind, and what it found.
+type SharedPoll = tokio::sync::Mutex<Option<(Instant, Stamp, PollKind, Stats)>>;
 
 impl Polls {
     fn of(&self, ino: Ino) -> Arc<SharedPoll> {
@@ -79,22 +110,57 @@ impl Mds {
         Ok(self.servers.call(object.target, &Stat { pass, object, sync }, &[]).await?.0)
     }
 
-    pub(crate) async fn stat_objects(&self, attr: &Attr, sync: bool) -> FsResult<Stats> {
-        each_object(attr, |_, object| self.stat(object, sync)).await
+    pub(crate) async fn stat_objects(&self, attr: &Attr) -> FsResult<Stats> {
+        each_object(attr, |_, object| self.stat(object, false)).await
+    }
+
+    pub(crate) async fn sync_objects(&self, attr: &Attr) -> FsResult<Stats> {
+        each_object(attr, |_, object| self.stat(object, true)).await
+    }
+
+    /// Each object stays as it answered for `pause`. So if all have answered within that time, they
+    /// were all so when the last did. The same holds if two rounds find the same lengths.
+    async fn snapshot_objects(&self, attr: &Attr) -> FsResult<Stats> {
+        let (mut pause, mut lengths) = (FIRST_PAUSE, None);
+        loop {
+            let (began, pass) = (Instant::now(), self.pass());
+            let ask = |_, object: ObjectRef| async move {
+                Ok(self
+                    .servers
+                    .call(object.target, &Snapshot { pass, object, pause }, &[])
+                    .await?
+                    .0)
+            };
+            let stats = each_object(attr, ask).await?;
+            let took = began.elapsed();
+            let found =
+                BTreeMap::from_iter(stats.iter().map(|(s, stat)| (s.id, stat.visible_length)));
+            if took < pause || lengths.as_ref() == Some(&found) {
+                return Ok(stats);
+            }
+            (pause, lengths) = (MAX_PAUSE.min(took * 2), Some(found));
+        }
     }
 
     /// What the objects said at some moment after this call began.
-    pub(crate) async fn poll(&self, attr: &Attr) -> FsResult<Stats> {
+    pub(crate) async fn poll(&self, attr: &Attr, kind: PollKind) -> FsResult<Stats> {
         let asked = Instant::now();
         let version = attr.file().ok_or(FsError::Invalid)?.data_version;
         let shared = self.polls.of(attr.ino);
         let mut last = shared.lock().await;
         match &*last {
-            Some((began, of, stats)) if *began > asked && *of == version => Ok(stats.clone()),
+            Some((began, of, done, stats)) if *began > asked && *of == version && *done >= kind => {
+                Ok(stats.clone())
+            }
             _ => {
                 let began = Instant::now();
-                let stats = self.stat_objects(attr, false).await?;
-                *last = Some((began, version, stats.clone()));
+                let stats = match kind {
+                    PollKind::Snapshot if attr.stripes().nth(1).is_some() => {
+                        Box::pin(self.snapshot_objects(attr)).await?
+                    }
+                    _ => self.stat_objects(attr).await?,
+                };
+                *last = Some((began, version, kind, stats.clone()));
                 Ok(stats)
             }
         }
@@ -119,16 +185,22 @@ impl Mds {
         shard.unpublished.remove(&ino);
         drop(state);
         self.freed.notify_waiters();
-        result.inspect_err(|error| tracing::warn!(%ino, ?job, "{error}"))
+        result.inspect_err(|error| tracing::warn!(%ino, "cannot {job}: {error}"))
     }
 
     async fn measure(&self, ino: Ino) -> FsResult<()> {
         let attr = self.state().file(ino)?.attr;
-        let stats = self.stat_objects(&attr, false).await?;
+        let stats = self.stat_objects(&attr).await?;
         let mut state = self.state();
         let mut inode = state.file(ino)?;
         for (stripe, stat) in &stats {
             inode.attr.absorb(*stripe, stat.length, stat, plait_host::wall_clock().into());
+        }
+        // A target that has lost writes may have lost whole objects, and the file's users are told.
+        let has_lost_writes = inode.attr.lost != Stamp::default();
+        if let Some(objects) = inode.attr.objects_mut().filter(|_| has_lost_writes) {
+            let missing = stats.iter().filter(|(_, stat)| !stat.exists);
+            missing.for_each(|(stripe, _)| objects.set_blocks(stripe.id, 0));
         }
         inode.phase = Phase::Measured;
         state.update(inode)
@@ -148,7 +220,13 @@ impl Mds {
         let mut state = self.state();
         let mut inode = state.file(ino)?;
         if let Some(objects) = inode.attr.objects_mut() {
-            stats.iter().for_each(|(stripe, stat)| objects.set_blocks(stripe.id, stat.blocks));
+            for (stripe, stat) in &stats {
+                // An object that is lost is no loss once all that it held has been cut off.
+                if stripe.length_at(attr.size) == 0 {
+                    objects.set_blocks(stripe.id, 0);
+                }
+                objects.observe(stripe.id, stat);
+            }
         }
         inode.must_cut = false;
         state.update(inode)
@@ -180,7 +258,14 @@ impl Mds {
             let slot = self.servers.slot(object.target).await;
             let (pass, losses) = (self.pass(), self.target_losses.load(SeqCst));
             let extents = vec![Extent { offset: 0, length: data.len() as u32 }];
-            let write = Write { pass, tag: slot.tag(), object, extents, time: None, hidden: false };
+            let write = Write {
+                pass,
+                tag: slot.tag(),
+                object,
+                extents,
+                time: None,
+                mode: WriteMode::Exclusive,
+            };
             self.servers.call(object.target, &write, std::slice::from_ref(&data)).await?;
             drop(slot);
             let stat = self.stat(object, true).await?;
@@ -204,8 +289,11 @@ impl Mds {
             let generation = Generation(state.tables.stamp()?.0);
             if !data.is_empty() {
                 // Garbage until the inode refers to it, in case we die first.
-                let mut txn = Txn::default();
-                txn.put(&(ino, generation), &Garbage(layout.clone()));
+                let (mut txn, mut promoted) = (Txn::default(), inode);
+                let file = promoted.attr.file_mut().ok_or(FsError::Invalid)?;
+                file.objects = Some(Objects::new(generation).into());
+                promoted.attr.size = data.len() as u64;
+                state.abandon_objects(&mut txn, &promoted)?;
                 state.commit(txn)?;
             }
             (data, layout, generation)
@@ -213,6 +301,8 @@ impl Mds {
         let mut objects = Objects::new(generation);
         let mut txn = Txn::default();
         if !data.is_empty() {
+            // No object may be made that a power loss would leave unclaimed.
+            self.sync().await?;
             let stripe = layout.stripe_at(0);
             let length = data.len() as u64;
             // The data may have been synced here, so it must be there before it is gone here.

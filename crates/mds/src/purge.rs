@@ -116,7 +116,6 @@ impl Mds {
         }
         let fates = stream::iter(purges).buffered(AT_ONCE).collect::<Vec<_>>().await;
         drop(purging);
-        self.littered.notify_one();
         self.sync().await?;
         Ok(fates.into_iter().map(|fate| fate.unwrap_or_else(Fate::Failed)).collect())
     }

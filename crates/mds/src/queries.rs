@@ -7,6 +7,7 @@ use plait_proto::mds::{Found, GetXattr, List, ListNames, Listing, NameList};
 use plait_proto::{Attr, Cookie, Entry, FsError, FsResult, Ino, Lease, Name};
 use serde_bytes::ByteBuf;
 
+use crate::objects::PollKind;
 use crate::records::{Dirent, Inode, Phase, Xattr};
 use crate::request::{Context, Step, Stop, unless_abandoned};
 use crate::state::Mds;
@@ -204,10 +205,11 @@ impl Mds {
     /// Adds what Direct writers have done. False if the file may have been cut meanwhile.
     ///
     /// Objects answer at different moments, so one poll can give a size that the file never had.
-    /// Two that agree cannot; a file that never stops growing gets the last answer.
+    /// Two that agree cannot; a file that never stops growing is held still for the last.
     async fn poll_size(&self, entry: &mut Entry, exclusive_grants: u64) -> FsResult<bool> {
-        for _ in 0..MAX_POLLS {
-            let (before, stats) = (entry.attr.size, self.poll(&entry.attr).await?);
+        for round in 1..=MAX_POLLS {
+            let kind = if round < MAX_POLLS { PollKind::Plain } else { PollKind::Snapshot };
+            let (before, stats) = (entry.attr.size, self.poll(&entry.attr, kind).await?);
             if !self.is_current(entry)? {
                 let mut state = self.state();
                 if state.shards.of(entry.attr.ino).exclusive_grants != exclusive_grants {

@@ -22,6 +22,7 @@ use tokio::time::{sleep, timeout, timeout_at};
 
 pub(crate) use self::book::{Book, Charge, Recharge};
 use crate::leases::Need;
+use crate::objects::PollKind;
 use crate::records::{Inode, Phase};
 use crate::request::{Context, Step, Stop};
 use crate::settings::Setting;
@@ -31,7 +32,7 @@ use crate::tables::{Tables, Txn};
 /// How long a writer near its limit waits for room that others were promised and may not need.
 const SQUEEZE: Duration = Duration::from_secs(3);
 /// And for unlinked files to be deleted, which takes a second, or two with a recall.
-const FREEING: Duration = Duration::from_secs(5);
+pub(crate) const FREEING: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_millis(10);
 const SWEEP_EVERY: Duration = Duration::from_secs(1);
 /// A client that takes longer over the news of a limit has it from its next heartbeat.
@@ -95,12 +96,19 @@ impl Context<'_> {
             return Ok(());
         }
         let tables = self.tables;
-        let ledger = tables.ledger.lock();
+        let mut ledger = tables.ledger.lock();
         if ledger.book.admits(accounts, more, wall_clock()) {
             self.admitted.extend(accounts.iter().map(|account| (*account, more)));
             return Ok(());
         }
-        let hopeful = ledger.book.is_freeing(accounts) && self.age() < FREEING;
+        let is_promised = ledger.book.could_admit(accounts, more, wall_clock());
+        if is_promised {
+            let short = |account: &&Account| !ledger.book.admits(&[**account], more, wall_clock());
+            let short = Vec::from_iter(accounts.iter().filter(short));
+            ledger.book.contested.extend(short);
+            tables.transferred.notify_one();
+        }
+        let hopeful = (is_promised || ledger.book.is_freeing(accounts)) && self.age() < FREEING;
         drop(ledger);
         self.admit([])?;
         Err(if hopeful {
@@ -108,6 +116,25 @@ impl Context<'_> {
         } else {
             FsError::QuotaExceeded.into()
         })
+    }
+
+    /// Passes if the xattrs, ACLs and symlinks that `txn` adds to these inodes fit their quotas.
+    pub(crate) fn check_metadata_quota(&mut self, txn: &Txn, inos: &[Ino]) -> Step<()> {
+        if !self.tables.has_limits.load(Relaxed) {
+            return Ok(());
+        }
+        for Inode { attr, .. } in inos.iter().filter_map(|ino| txn.updated(*ino)) {
+            let after = attr.metadata_bytes();
+            if after == 0 {
+                continue;
+            }
+            let before = self.inode(attr.ino).map_or(0, |inode| inode.attr.metadata_bytes());
+            if after > before {
+                let more = Usage { bytes: after - before, files: 0 };
+                self.check_quota(&Ownership::of(&attr).accounts(), more)?;
+            }
+        }
+        Ok(())
     }
 
     /// Passes if `account` can take the inode over.
@@ -192,10 +219,12 @@ impl Mds {
         self.sync().await.map(|()| tagged.into_iter().map(u64::from).sum())
     }
 
-    /// What the objects of a file take now.
+    /// What a file takes now, by what its objects say.
     async fn polled_bytes(&self, attr: &Attr) -> FsResult<u64> {
-        let blocks = self.poll(attr).await?.into_iter().map(|(_, stat)| stat.blocks);
-        Ok(blocks.fold(0, u64::saturating_add).saturating_mul(512))
+        let blocks =
+            self.poll(attr, PollKind::Plain).await?.into_iter().map(|(_, stat)| stat.blocks);
+        let data_bytes = blocks.fold(0, u64::saturating_add).saturating_mul(512);
+        Ok(data_bytes.saturating_add(attr.metadata_bytes()))
     }
 
     /// Waits for no recall, so a client may ask while it has a lease that is being recalled.
@@ -298,7 +327,7 @@ pub(crate) async fn keep_books(mds: Arc<Mds>) {
     }
 }
 
-/// A file that comes to an account can take room that its writers were promised.
+/// A file that comes to an account, or an xattr, can need room that its writers were promised.
 pub(crate) async fn keep_promises(mds: Arc<Mds>) {
     loop {
         mds.tables.transferred.notified().await;
@@ -309,6 +338,10 @@ pub(crate) async fn keep_promises(mds: Arc<Mds>) {
         };
         if voided.is_some() {
             mds.announce_regime().await;
+        }
+        let contested = std::mem::take(&mut mds.tables.ledger.lock().book.contested);
+        if !contested.is_empty() {
+            mds.squeeze(&Vec::from_iter(contested), Instant::now() + SQUEEZE).await;
         }
         sleep(RETRY).await;
     }

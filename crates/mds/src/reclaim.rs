@@ -1,20 +1,21 @@
 //! What becomes of files that are done with: settling the written, and deleting the unlinked.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod garbage;
+mod sweep;
+
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
 use plait_host::Instant;
-use plait_proto::oss::{Destroy, MAX_ITEMS};
-use plait_proto::storage::Duty;
-use plait_proto::{Attr, FsResult, Generation, Ino, Lease, ObjectId, TargetId};
+use plait_proto::{Attr, FsError, FsResult, Ino, Lease, Stamp};
+use rustc_hash::FxHashSet;
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
 
-use crate::objects::Job;
-use crate::records::{Garbage, InlineData, Inode, Mover, Phase, Suspicion, Xattr, legible};
+pub(crate) use self::garbage::{GarbageQueue, keep_destroying};
+use crate::objects::{Job, Stats};
+use crate::records::{InlineData, Inode, Phase, Suspicion, Xattr};
 use crate::shards::ROUND;
 use crate::state::{Mds, State};
 use crate::tables::{Backlog, Txn};
@@ -26,10 +27,7 @@ const ORPHAN_GRACE: Duration = Duration::from_secs(1);
 /// over and over while it is reopened.
 const SETTLE_AFTER: Duration = Duration::from_secs(2);
 const MAX_SETTLING: usize = 16;
-/// Garbage records read and destroyed together.
-const GARBAGE_ROUND: usize = 1024;
-/// Garbage on a target that is down is tried again after this long.
-const GARBAGE_RETRY: Duration = Duration::from_secs(2);
+const STRANDED_POLL: Duration = Duration::from_millis(500);
 
 /// Takes inodes that have waited `age` from the front of `backlog`, and puts them at its back.
 fn due(backlog: &mut Backlog, age: Duration, most: usize) -> Vec<Ino> {
@@ -47,8 +45,9 @@ impl State<'_> {
     pub(crate) fn discard(&mut self, txn: &mut Txn, attr: &Attr) -> FsResult<()> {
         let ino = attr.ino;
         match (attr.file(), attr.objects()) {
-            (Some(file), Some(objects)) => {
-                txn.put(&(ino, objects.generation), &Garbage(file.layout.clone()));
+            (Some(_), Some(_)) => {
+                let inode = self.inode(ino)?;
+                self.abandon_objects(txn, &inode)?;
             }
             (Some(_), None) if attr.size > 0 => txn.delete::<InlineData>(&ino),
             _ => {}
@@ -63,15 +62,14 @@ impl State<'_> {
         Ok(())
     }
 
-    /// Deletes some orphans that nobody has open. Says whether more may be due, and whether
-    /// any left objects behind.
-    fn delete_orphans(&mut self) -> FsResult<(bool, bool)> {
+    /// Deletes some orphans that nobody has open. Says whether more may be due.
+    fn delete_orphans(&mut self) -> FsResult<bool> {
         if self.sessions.recovering() {
-            return Ok((false, false));
+            return Ok(false);
         }
         let inos = due(&mut self.tables.ledger.lock().orphans, ORPHAN_GRACE, ROUND);
         self.shards.hold(inos.iter().copied());
-        let (mut txn, mut garbage) = (Txn::default(), false);
+        let mut txn = Txn::default();
         for &ino in &inos {
             if self.leases(ino).in_use(ino) || self.is_busy(ino) {
                 self.leases(ino).recall_idle(ino);
@@ -85,11 +83,10 @@ impl State<'_> {
                 // It was given a name before we had its shard.
                 continue;
             }
-            garbage |= attr.objects().is_some();
             self.discard(&mut txn, &attr)?;
         }
         self.commit(txn)?;
-        Ok((inos.len() == ROUND, garbage))
+        Ok(inos.len() == ROUND)
     }
 
     /// The file, if nobody may write it and all its targets are there to be asked.
@@ -106,10 +103,7 @@ impl State<'_> {
 
 pub(crate) async fn keep_deleting(mds: Arc<Mds>) {
     loop {
-        let (more, garbage) = mds.state().delete_orphans().unwrap_or_default();
-        if garbage {
-            mds.littered.notify_one();
-        }
+        let more = mds.state().delete_orphans().unwrap_or_default();
         if more { tokio::task::yield_now().await } else { sleep(TICK).await }
     }
 }
@@ -117,13 +111,20 @@ pub(crate) async fn keep_deleting(mds: Arc<Mds>) {
 pub(crate) async fn keep_settling(mds: Arc<Mds>) {
     let room = Arc::new(Semaphore::new(MAX_SETTLING));
     let mut tasks = tokio::task::JoinSet::new();
+    // A file comes up again while it waits for a slow disk, and must not take a second permit.
+    let mut under_way = FxHashSet::default();
     while let Ok(permit) = room.clone().acquire_owned().await {
-        while tasks.try_join_next().is_some() {}
+        while let Some(ended) = tasks.try_join_next() {
+            ended.iter().for_each(|ino| _ = under_way.remove(ino));
+        }
         let next = due(&mut mds.tables.ledger.lock().unsettled, SETTLE_AFTER, 1).pop();
         let Some(ino) = next else {
             sleep(TICK).await;
             continue;
         };
+        if !under_way.insert(ino) {
+            continue;
+        }
         let mds = mds.clone();
         tasks.spawn(plait_host::own(async move {
             let mut settling = pin!(mds.settle(ino));
@@ -139,28 +140,39 @@ pub(crate) async fn keep_settling(mds: Arc<Mds>) {
             if let Err(error) = settled {
                 tracing::warn!(%ino, "cannot settle the file: {error}");
             }
+            ino
         }));
     }
 }
 
-pub(crate) async fn keep_destroying(mds: Arc<Mds>) {
-    loop {
-        let mut from = (Ino(0), Generation(0));
-        while let Ok(Some(next)) = mds.destroy_garbage(from).await {
-            from = next;
+/// Records the lengths at which the objects were synced. Says whether any has lost data.
+fn record_lengths(attr: &mut Attr, stats: &Stats) -> bool {
+    let (ino, size, is_trusted) = (attr.ino, attr.size, attr.lost == Stamp::default());
+    let Some(objects) = attr.objects_mut() else { return false };
+    let mut is_lost = false;
+    for (stripe, stat) in stats {
+        let expected = objects.locate(ino, *stripe);
+        objects.observe(stripe.id, stat);
+        let Some(known) = objects.sizes.get_mut(&stripe.id) else { continue };
+        if stat.exists {
+            known.durable_bytes = known.durable_bytes.max(stat.length);
+        } else if expected.must_exist && expected.min_length == 0 && is_trusted {
+            // How long it was is not known, so all that it could have held counts as lost.
+            (known.durable_bytes, is_lost) = (stripe.length_at(size), true);
         }
-        sleep(TICK).await;
-        drop(tokio::time::timeout(GARBAGE_RETRY, mds.littered.notified()).await);
     }
+    is_lost
 }
 
 impl Mds {
-    /// Resolves when a target of the file is down.
+    /// Resolves when a target of the file is down or stalled.
     async fn stranded(&self, ino: Ino) {
         loop {
-            sleep(SETTLE_AFTER).await;
+            sleep(STRANDED_POLL).await;
+            // The file may have been removed, or emptied, since its sync began.
             let file = self.state().file(ino);
-            if file.is_ok_and(|file| !self.targets.read().serve(&file.attr, Instant::now())) {
+            let serve = |file: Inode| self.targets.read().serve(&file.attr, Instant::now());
+            if !file.is_ok_and(|file| file.phase != Phase::Settled && serve(file)) {
                 return;
             }
         }
@@ -182,10 +194,17 @@ impl Mds {
             self.perform(ino, job).await?;
         };
         // The file is not busy: a sync can take long, and a new writer simply voids the answer.
-        let stats = self.stat_objects(&before, true).await;
+        let (stats, was_deleted) = match self.sync_objects(&before).await {
+            // No later sync would do better. With its length on record, the object reads as lost
+            // once its server has closed it.
+            Err(FsError::ObjectLost(_)) => (self.stat_objects(&before).await, true),
+            stats => (stats, false),
+        };
         let mut state = self.state();
         let version = |attr: &Attr| attr.file().map(|file| file.data_version);
-        let unchanged = |inode: &Inode| version(&inode.attr) == version(&before);
+        let unchanged = |inode: &Inode| {
+            inode.phase == Phase::Measured && version(&inode.attr) == version(&before)
+        };
         let Some(mut inode) = state.at_rest(ino).filter(unchanged) else { return Ok(()) };
         let stats = match stats {
             Err(error) if inode.suspicion == Suspicion::None => {
@@ -193,83 +212,11 @@ impl Mds {
             }
             stats => stats?,
         };
-        if let Some(objects) = inode.attr.objects_mut() {
-            for (stripe, stat) in stats.iter().filter(|(_, stat)| stat.length + stat.blocks > 0) {
-                let size = objects.sizes.entry(stripe.id).or_default();
-                size.durable_bytes = size.durable_bytes.max(stat.length);
-                size.blocks = stat.blocks;
-            }
-        }
         inode.phase = Phase::Settled;
+        if record_lengths(&mut inode.attr, &stats) || was_deleted {
+            tracing::error!(%ino, "an object of the file has been deleted; see `plait fsck`");
+            return state.suspect(vec![inode]).map(drop);
+        }
         state.update(inode)
-    }
-
-    /// Destroys a round of garbage from the key `from` on, and says where the next begins.
-    async fn destroy_garbage(
-        &self,
-        from: (Ino, Generation),
-    ) -> FsResult<Option<(Ino, Generation)>> {
-        let store = self.tables.store.clone();
-        let scan = move || {
-            // A damaged record is for fsck to report, and must not hold up the others.
-            let records = store.range::<Garbage, _, _>(&(), &from);
-            records.filter_map(|item| legible(item).transpose()).take(GARBAGE_ROUND).collect()
-        };
-        let found = plait_host::offload(scan).await.unwrap_or(Ok(Vec::new()));
-        let mut garbage: Vec<((Ino, Generation), Garbage)> = self.tables.alarm.check(found)?;
-        let Some(&((ino, Generation(last)), _)) = garbage.last() else { return Ok(None) };
-        let mut abandoned = Vec::new();
-        let pass = {
-            // A promotion or a move lists its objects as garbage until it has succeeded.
-            // Under the inode's lock, the batch that listed them is also one that a sync covers.
-            let mut state = self.state();
-            garbage.retain(|(key, _)| {
-                state.shards.release();
-                if state.is_busy(key.0) {
-                    return false;
-                }
-                if let Ok(Some(Mover(session))) = self.tables.read(key) {
-                    if state.sessions.get(session).is_ok() {
-                        return false;
-                    }
-                    abandoned.push(*key);
-                }
-                matches!(self.tables.read::<Garbage>(key), Ok(Some(_)))
-            });
-            state.sessions.pass
-        };
-        // Or a power loss could bring back a file whose objects are gone.
-        self.sync().await?;
-
-        let mut by_target = BTreeMap::<TargetId, Vec<ObjectId>>::new();
-        for &((ino, generation), Garbage(ref layout)) in &garbage {
-            for stripe in layout.stripes() {
-                let object = ObjectId { ino, generation, stripe: stripe.id };
-                by_target.entry(stripe.target).or_default().push(object);
-            }
-        }
-        let destroy = async |(target, objects): (TargetId, Vec<ObjectId>)| {
-            for batch in objects.chunks(MAX_ITEMS) {
-                let call = Destroy { pass, target, objects: batch.to_vec() };
-                let up = self.targets.read().is_up(target, Instant::now());
-                if !up || self.servers.try_call(target, &call).await.is_err() {
-                    return Some(target)
-                        .filter(|_| self.targets.read().duty(target) != Duty::Removed);
-                }
-            }
-            None
-        };
-        let failed = join_all(by_target.into_iter().map(destroy)).await;
-        let failed: BTreeSet<_> = failed.into_iter().flatten().collect();
-
-        let mut txn = Txn::default();
-        abandoned.iter().for_each(|key| txn.delete::<Mover>(key));
-        for (key, Garbage(layout)) in &garbage {
-            if !layout.stripes().any(|stripe| failed.contains(&stripe.target)) {
-                txn.delete::<Garbage>(key);
-            }
-        }
-        self.tables.commit(txn)?;
-        Ok(Some((ino, Generation(last + 1))))
     }
 }

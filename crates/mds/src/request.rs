@@ -289,7 +289,12 @@ impl Context<'_> {
     }
 
     pub(crate) fn has_waited(&self) -> bool {
-        self.progress.claim.queued().next().is_some()
+        self.queued().next().is_some()
+    }
+
+    /// The inodes in whose queues the request has a place.
+    pub(crate) fn queued(&self) -> impl Iterator<Item = Ino> {
+        self.progress.claim.queued()
     }
 
     pub(crate) fn wants_bare_grants(&self) -> bool {

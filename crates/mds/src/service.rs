@@ -8,7 +8,7 @@ use plait_host::{Instant, wall_clock};
 use plait_net::{Connection, Request, Role, Service};
 use plait_proto::admin::{AdmitMounts, Backup, Fsck};
 use plait_proto::clock::GetClock;
-use plait_proto::cluster::{GetRoster, GetStatus, GetTargets, Register, Report};
+use plait_proto::cluster::{FreeSpace, GetRoster, GetStatus, GetTargets, Register, Report};
 use plait_proto::jobs::{GetActivity, SetCap};
 use plait_proto::mds::{
     Acquire, Attach, CancelLock, Change, Detach, GetAttr, GetXattr, Heartbeat, List, ListNames,
@@ -83,7 +83,7 @@ impl Mds {
         }
     }
 
-    async fn serve(self: Arc<Self>, mut request: Request) {
+    async fn serve(self: Arc<Self>, request: Request) {
         let connection = &request.connection().clone();
         let mds = &*self;
         match request.op() {
@@ -114,11 +114,7 @@ impl Mds {
             Acquire::OP => {
                 with_data::<Acquire, _>(request, |call| mds.acquire(connection, call)).await
             }
-            Change::OP => {
-                let payload = request.payload().await;
-                let change = async |call| mds.change(connection, &call, &payload?).await;
-                answer::<Change, _>(request, change).await;
-            }
+            Change::OP => mds.answer_change(request).await,
             Sync::OP => answer(request, |call| mds.sync_inode(connection, call)).await,
             LossTold::OP => mds.at_once(request, |state, _, call| state.loss_told(call)),
 
@@ -139,6 +135,7 @@ impl Mds {
             AdmitMounts::OP => answer(request, |AdmitMounts| mds.admit_mounts()).await,
             Register::OP => answer(request, |call| mds.register(connection, call)).await,
             Report::OP => answer::<Report, _>(request, async |c| mds.report(connection, &c)).await,
+            FreeSpace::OP => answer(request, |FreeSpace| Box::pin(mds.free_space())).await,
             GetClock::OP => answer(request, async |GetClock| Ok(wall_clock().into())).await,
             GetRoster::OP => answer(request, async |GetRoster| Ok(mds.roster())).await,
             GetTargets::OP => answer(request, async |GetTargets| Ok(mds.list_targets())).await,

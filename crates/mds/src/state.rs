@@ -32,6 +32,7 @@ use crate::leases::{Action, Budget, Leases, Ticket};
 use crate::locks::{Finished, Locks};
 use crate::objects::Polls;
 use crate::quota::Charge;
+use crate::reclaim::GarbageQueue;
 use crate::records::Inode;
 use crate::sessions::Sessions;
 use crate::shards::{Held, Shards};
@@ -70,8 +71,7 @@ pub(crate) struct Mds {
     pub fairness: Arc<Fairness>,
     /// Rung when a job or recovery ends.
     pub freed: Notify,
-    /// Rung when there are objects to destroy.
-    pub littered: Notify,
+    pub garbage: GarbageQueue,
     pub runtime: Handle,
     pub tuning: Tuning,
     pub host: String,

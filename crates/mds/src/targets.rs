@@ -8,7 +8,9 @@ use std::time::Duration;
 use parking_lot::RwLock;
 use plait_host::Instant;
 use plait_net::{Connection, TargetMap};
-use plait_proto::cluster::{MAX_TARGETS, Register, Registered, Space, TargetInfo};
+use plait_proto::cluster::{
+    Backing, MAX_TARGETS, Register, Registered, Space, TargetInfo, TargetReport,
+};
 use plait_proto::storage::Duty;
 use plait_proto::{Attr, FsError, FsResult, Stamp, TargetId};
 use rustc_hash::FxHashMap;
@@ -33,6 +35,13 @@ struct Known {
     record: Target,
     server: Option<Connection>,
     heard: Instant,
+    backing: Backing,
+    stalled: bool,
+}
+
+/// Indexes, for a log.
+pub(crate) fn list(ids: &[TargetId]) -> String {
+    Vec::from_iter(ids.iter().map(TargetId::to_string)).join(",")
 }
 
 /// Where each target is, for the calls that are made to it.
@@ -89,7 +98,16 @@ impl Targets {
         };
         for item in tables.store.all::<Target>() {
             let (id, record) = tables.alarm.check(item)?;
-            targets.insert(id, Known { record, server: None, heard: now });
+            targets.insert(
+                id,
+                Known {
+                    record,
+                    server: None,
+                    heard: now,
+                    backing: Backing::default(),
+                    stalled: false,
+                },
+            );
         }
         for setting in tables.alarm.check(Setting::all(&tables.store))? {
             targets.adopt(setting);
@@ -186,8 +204,9 @@ impl Targets {
         let mut txn = Txn::default();
         ids.iter().zip(records.clone()).for_each(|(id, record)| txn.put(id, &record));
         tables.commit(txn)?;
-        for (id, record) in ids.iter().zip(records) {
-            self.insert(*id, Known { record, server: Some(server.clone()), heard: now });
+        for ((id, record), offer) in ids.iter().zip(records).zip(&call.targets) {
+            let (server, backing) = (Some(server.clone()), offer.backing);
+            self.insert(*id, Known { record, server, heard: now, backing, stalled: false });
         }
         self.version = tables.stamp()?;
         self.survey(now);
@@ -197,16 +216,15 @@ impl Targets {
     pub(crate) fn report(
         &mut self,
         server: &Connection,
-        spaces: &[(TargetId, Space)],
+        reports: &[TargetReport],
         now: Instant,
     ) -> FsResult<()> {
-        for (id, space) in spaces {
+        for TargetReport { id, space, stalled } in reports {
             let serves = |known: &&mut Known| {
                 known.server.as_ref().is_some_and(|other| other.id() == server.id())
             };
             let known = self.known.get_mut(id).filter(serves).ok_or(FsError::UnknownTarget(*id))?;
-            known.record.space = *space;
-            known.heard = now;
+            (known.record.space, known.stalled, known.heard) = (*space, *stalled, now);
         }
         Ok(())
     }
@@ -218,7 +236,7 @@ impl Targets {
             let rank = ranks.entry(&known.record.addresses).or_default();
             *rank += 1;
             let expected = known.server.is_none() && now < self.started + HEAD_START;
-            let up = expected || known.live_server(now).is_some();
+            let up = expected || known.live_server(now).is_some() && !known.stalled;
             let draining = self.duty(*id) == Duty::Draining;
             Candidate { id: *id, up, draining, space: known.record.space, rank: *rank }
         });
@@ -234,10 +252,23 @@ impl Targets {
         self.known.get(&id).is_some_and(|known| known.live_server(now).is_some())
     }
 
-    /// Whether every target that may have objects of the inode has just been heard from.
+    /// Whether the target has just been heard from, and its disk answers.
+    pub(crate) fn answers(&self, id: TargetId, now: Instant) -> bool {
+        let known = self.known.get(&id);
+        known.is_some_and(|known| known.punctual_server(now).is_some() && !known.stalled)
+    }
+
+    /// Whether every target that may have objects of the inode answers.
     pub(crate) fn serve(&self, attr: &Attr, now: Instant) -> bool {
-        let server = |target| self.known.get(&target)?.punctual_server(now);
-        attr.stripes().all(|stripe| server(stripe.target).is_some())
+        attr.stripes().all(|stripe| self.answers(stripe.target, now))
+    }
+
+    /// A target that does not answer, of those that work on the file may need. A small file needs
+    /// the one that it would be promoted to.
+    pub(crate) fn absent(&self, attr: &Attr, now: Instant) -> Option<TargetId> {
+        let first = attr.file().map(|file| file.layout.stripe_at(0));
+        let mut targets = first.into_iter().chain(attr.stripes()).map(|stripe| stripe.target);
+        targets.find(|target| !self.answers(*target, now))
     }
 
     pub(crate) fn list(&self, now: Instant) -> Vec<TargetInfo> {
@@ -248,6 +279,8 @@ impl Targets {
             wire: known.live_server(now).map(Connection::wire),
             tenure: known.record.tenure,
             space: known.record.space,
+            backing: known.backing,
+            stalled: known.stalled && known.live_server(now).is_some(),
             duty: self.duty(*id),
         };
         self.listed().map(info).collect()

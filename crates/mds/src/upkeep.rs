@@ -9,6 +9,7 @@ use plait_net::Connection;
 use plait_proto::{Ino, SessionId};
 use tokio::time::sleep;
 
+use crate::records::Inode;
 use crate::sessions::Activity;
 use crate::state::{Mds, State};
 
@@ -86,7 +87,8 @@ impl State<'_> {
 
     fn doom_if_stuck(&mut self, id: SessionId, ino: Ino, patience: Duration, now: Instant) {
         let inode = self.inode(ino);
-        let excused = !inode.is_ok_and(|inode| self.mds.targets.read().serve(&inode.attr, now));
+        let absent = |inode: Inode| self.mds.targets.read().absent(&inode.attr, now);
+        let excused = !inode.is_ok_and(|inode| absent(inode).is_none());
         let Ok(session) = self.sessions.get(id) else { return };
         let Activity { recalls, heard, doomed, .. } = &mut *session.activity();
         let Some(since) = recalls.get_mut(&ino) else { return };

@@ -83,6 +83,7 @@ impl Shard {
 #[cfg(test)]
 mod tests {
     use plait_proto::oss::Extent;
+    use plait_proto::oss::WriteMode::{Hidden, Shared};
     use plait_proto::{Generation, Ino, StripeId};
 
     use super::*;
@@ -116,11 +117,11 @@ mod tests {
             object.load(&store).unwrap();
             object
         };
-        for (offset, hidden, lengths) in
-            [(0, false, (2, 2)), (10, true, (2, 12)), (12, false, (14, 14))]
+        for (offset, mode, lengths) in
+            [(0, Shared, (2, 2)), (10, Hidden, (2, 12)), (12, Shared, (14, 14))]
         {
             let extents = &[Extent { offset, length: 2 }];
-            load(1).edit(&store, &Edit::Write { extents, data: b"ab", hidden }, None).unwrap();
+            load(1).edit(&store, &Edit::Write { extents, data: b"ab", mode }, None).unwrap();
             drop(load(2));
             let stat = load(1).stat().unwrap();
             assert_eq!((stat.visible_length, stat.length), lengths);

@@ -2,7 +2,10 @@
 
 use plait_net::Role;
 use plait_proto::admin::{ListObjects, MoveObject, ProbeObjects};
-use plait_proto::oss::{Alter, Alteration, Destroy, MAX_ITEMS, Pass, Read, Seek, Stat, Write};
+use plait_proto::oss::{
+    Alter, Alteration, Destroy, MAX_ITEMS, MAX_PAUSE, Pass, Read, Seek, Snapshot, Stat, Write,
+    WriteMode,
+};
 use plait_proto::{Call, FsError, FsResult, MAX_FILE_BYTES, MAX_PAYLOAD_BYTES, TargetId};
 
 pub(crate) trait ObjectCall: Call {
@@ -49,6 +52,7 @@ impl ObjectCall for Write {
     fn check(&self, _role: Role) -> FsResult<()> {
         require(self.extents.len() <= MAX_ITEMS, FsError::BadMessage)?;
         require(self.payload_bytes() <= MAX_PAYLOAD_BYTES as u64, FsError::BadMessage)?;
+        require(self.mode == WriteMode::Exclusive || self.extents.len() == 1, FsError::BadMessage)?;
         self.extents.iter().try_for_each(|extent| check_end(extent.end()))
     }
 }
@@ -71,6 +75,16 @@ impl ObjectCall for Alter {
 impl ObjectCall for Stat {
     fn route(&self) -> (Pass, TargetId) {
         (self.pass, self.object.target)
+    }
+}
+
+impl ObjectCall for Snapshot {
+    fn route(&self) -> (Pass, TargetId) {
+        (self.pass, self.object.target)
+    }
+
+    fn check(&self, _role: Role) -> FsResult<()> {
+        require(self.pause <= MAX_PAUSE, FsError::BadMessage)
     }
 }
 

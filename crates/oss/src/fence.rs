@@ -11,6 +11,8 @@ use plait_proto::{Epoch, FsError, FsResult, SessionId, Tag, TargetId};
 use rustc_hash::FxHashMap;
 use tokio::sync::Notify;
 
+use crate::full::Rounds;
+
 const SHARDS: usize = 64;
 /// Several times the clients that a roster can list. It admits ids that it has not seen yet, so
 /// without a bound a peer could invent them.
@@ -26,6 +28,7 @@ pub(crate) struct Fence {
     /// The newest epoch that anyone has named since the last fetch began.
     wanted: AtomicU64,
     behind: Notify,
+    pub(crate) free_space: Rounds,
 }
 
 #[derive(Default)]
@@ -39,6 +42,16 @@ impl Sessions {
         let admitted = self.roster.admits(session) || plait_host::is_planted(Bug::NoFencing);
         if admitted { Ok(()) } else { Err(FsError::Evicted) }
     }
+
+    /// The record of a request, unless a later one has its slot.
+    fn latest(
+        &mut self,
+        session: SessionId,
+        (target, tag): (TargetId, Tag),
+    ) -> Option<&mut Latest> {
+        let latest = self.slots.get_mut(&session)?.get_mut(&(target, tag.slot));
+        latest.filter(|latest| latest.sequence == tag.sequence)
+    }
 }
 
 /// The newest request seen on a slot.
@@ -46,6 +59,8 @@ struct Latest {
     sequence: u64,
     /// Once it is final. The caller has acted on a failure too, so a late copy must not succeed.
     outcome: Option<FsResult<()>>,
+    /// If it has found the disk full, the round of `free_space` that it waits for.
+    awaited_round: Option<u64>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -62,6 +77,7 @@ impl Fence {
             installed: Watch::new(()),
             wanted: AtomicU64::new(0),
             behind: Notify::new(),
+            free_space: Rounds::default(),
         }
     }
 
@@ -141,13 +157,29 @@ impl Fence {
         let slots = shard.slots.entry(session).or_default();
         match slots.get(&(target, tag.slot)) {
             Some(latest) if tag.sequence < latest.sequence => Err(FsError::Superseded),
-            Some(Latest { sequence, outcome: Some(outcome) }) if *sequence == tag.sequence => {
+            Some(Latest { sequence, outcome: Some(outcome), .. }) if *sequence == tag.sequence => {
                 outcome.clone().map(|()| Verdict::AlreadyApplied)
             }
+            Some(Latest { sequence, awaited_round, .. }) if *sequence == tag.sequence => {
+                let waits = awaited_round.is_some_and(|round| round > self.free_space.done());
+                if waits { Err(FsError::Busy) } else { Ok(Verdict::Apply) }
+            }
             _ => {
-                slots.insert((target, tag.slot), Latest { sequence: tag.sequence, outcome: None });
+                let latest = Latest { sequence: tag.sequence, outcome: None, awaited_round: None };
+                slots.insert((target, tag.slot), latest);
                 Ok(Verdict::Apply)
             }
+        }
+    }
+
+    /// The error for a request that has found the disk full. The first time it is to try again.
+    pub(crate) fn found_full(&self, session: SessionId, request: (TargetId, Tag)) -> FsError {
+        match self.shard(session).latest(session, request) {
+            Some(Latest { awaited_round: round @ None, .. }) => {
+                *round = Some(self.free_space.ask());
+                FsError::Busy
+            }
+            _ => FsError::NoSpace,
         }
     }
 
@@ -155,13 +187,10 @@ impl Fence {
     pub(crate) fn finish<T>(
         &self,
         session: SessionId,
-        (target, tag): (TargetId, Tag),
+        request: (TargetId, Tag),
         result: &FsResult<T>,
     ) {
-        let mut shard = self.shard(session);
-        let latest =
-            shard.slots.get_mut(&session).and_then(|slots| slots.get_mut(&(target, tag.slot)));
-        if let Some(latest) = latest.filter(|latest| latest.sequence == tag.sequence) {
+        if let Some(latest) = self.shard(session).latest(session, request) {
             latest.outcome = match result {
                 Ok(_) => Some(Ok(())),
                 Err(FsError::Busy) => None,
@@ -199,6 +228,17 @@ mod tests {
             fence.finish::<()>(ONE, tag(1), &Err(error));
         }
         assert_eq!(fence.begin(ONE, tag(1)), Err(FsError::NoSpace));
+    }
+
+    #[tokio::test]
+    async fn a_disk_is_full_only_after_the_mds_has_freed_what_it_can() {
+        let fence = Fence::new();
+        assert_eq!(fence.begin(ONE, tag(1)), Ok(Verdict::Apply));
+        assert_eq!(fence.found_full(ONE, tag(1)), FsError::Busy);
+        assert_eq!(fence.begin(ONE, tag(1)), Err(FsError::Busy));
+        fence.free_space.run_next(async { FsResult::Ok(()) }).await.unwrap();
+        assert_eq!(fence.begin(ONE, tag(1)), Ok(Verdict::Apply));
+        assert_eq!(fence.found_full(ONE, tag(1)), FsError::NoSpace);
     }
 
     #[test]

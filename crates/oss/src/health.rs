@@ -1,5 +1,5 @@
 //! Whether a target still has all the writes that were acknowledged, and whether the MDS knows
-//! that it may not. Until it does, no sync succeeds.
+//! that it may not. Until it does, no sync succeeds. Also whether its disk answers.
 
 use std::io;
 use std::sync::Arc;
@@ -25,6 +25,7 @@ pub(crate) struct Health {
     unwatched: AtomicU64,
     /// How many of those a sync of the whole volume has covered. Held through that sync.
     audited: Arc<Mutex<u64>>,
+    stalled: AtomicBool,
     /// These two are only for monitoring.
     pub(crate) disk_errors: AtomicU64,
     pub(crate) failed_syncs: AtomicU64,
@@ -47,6 +48,7 @@ impl Health {
             troubled: AtomicBool::new(false),
             unwatched: AtomicU64::new((mark != Mark::Clean).into()),
             audited: Arc::default(),
+            stalled: AtomicBool::new(false),
             disk_errors: AtomicU64::new(0),
             failed_syncs: AtomicU64::new(0),
             volume,
@@ -75,6 +77,26 @@ impl Health {
 
     pub(crate) fn check(&self) -> FsResult<()> {
         self.unreported().map_or(Ok(()), |_| Err(FsError::Busy))
+    }
+
+    /// Whether writes that were acknowledged may have been lost, before this run or during it.
+    pub(crate) fn has_had_losses(&self) -> bool {
+        self.losses.load(SeqCst) > 0
+    }
+
+    pub(crate) fn is_stalled(&self) -> bool {
+        self.stalled.load(SeqCst)
+    }
+
+    pub(crate) fn set_stalled(&self, stalled: bool) {
+        let path = self.volume.path().display();
+        match (self.stalled.swap(stalled, SeqCst), stalled) {
+            (false, true) => {
+                tracing::error!("{path}: its disk does not answer, so its files wait; see `dmesg`");
+            }
+            (true, false) => tracing::info!("{path}: its disk answers again"),
+            _ => {}
+        }
     }
 
     /// May block.

@@ -4,13 +4,14 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use plait_proto::cluster::{MAX_TARGETS, Space};
+use plait_proto::cluster::{Backing, MAX_TARGETS, Space};
 use plait_proto::{FsId, TargetId, TargetUuid};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::disk::{self, Store, Volume};
 use crate::health::Health;
+use crate::write_log::WriteLog;
 
 /// Stored in the target's directory, under `plait_disk::FORMAT_VERSION`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,13 +50,22 @@ pub(crate) struct Member {
     pub(crate) label: Label,
     /// When it was opened.
     pub(crate) space: Space,
+    pub(crate) backing: Backing,
 }
 
 impl Member {
     pub(crate) fn new(store: Arc<dyn Volume>, label: Label) -> Result<Self, Error> {
         let space = store.space().map_err(Error::at(store.path()))?;
         let health = Health::read(store.clone()).map_err(Error::at(store.path()))?.into();
-        Ok(Self { store, health, label, space })
+        Ok(Self { backing: store.backing(), store, health, label, space })
+    }
+
+    /// A disk that is full or read-only is served without one. May block.
+    pub(crate) fn open_write_log(&self) -> Option<WriteLog> {
+        let open = if self.health.has_had_losses() { WriteLog::open_empty } else { WriteLog::open };
+        let path = self.store.path().display();
+        let warn = |error: &io::Error| tracing::warn!("{path}: cannot log shared writes: {error}");
+        open(&*self.store).inspect_err(warn).ok()
     }
 }
 

@@ -12,6 +12,7 @@ mod calls;
 mod disk;
 mod error;
 mod fence;
+mod full;
 #[doc(hidden)]
 pub mod fuzzing;
 mod gauges;
@@ -22,8 +23,12 @@ mod link;
 mod object;
 mod server;
 mod service;
+mod shortfalls;
 mod target;
 mod tickets;
+mod transfers;
+mod watchdog;
+mod write_log;
 
 pub use disk::{FileStat, Listing, ObjectFile, Volume, bucket, object_path};
 pub use error::Error;

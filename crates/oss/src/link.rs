@@ -8,7 +8,9 @@ use std::time::Duration;
 use futures_util::future::select_all;
 use plait_net::limits::HEARTBEAT_PATIENCE;
 use plait_net::{CallError, Connection, Key, NetError, Network};
-use plait_proto::cluster::{GetRoster, Offer, Register, Registered, Report, Space};
+use plait_proto::cluster::{
+    FreeSpace, GetRoster, Offer, Register, Registered, Report, Space, TargetReport,
+};
 use plait_proto::{FsError, FsId, Stamp, TargetId};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, MissedTickBehavior};
@@ -17,6 +19,7 @@ use crate::Error;
 use crate::address::advertised;
 use crate::disk::{self, Volume};
 use crate::fence::Fence;
+use crate::health::Health;
 use crate::label::Member;
 
 /// Short, since a restarted MDS makes no use of a target until it has registered again.
@@ -24,6 +27,8 @@ pub(crate) const RETRY_PAUSE: Duration = Duration::from_millis(200);
 const REPORT_PERIOD: Duration = Duration::from_secs(1);
 /// A disk that takes longer to give its free space is reported with its last figures.
 const GAUGE_PATIENCE: Duration = Duration::from_millis(200);
+/// A disk that has not given its free space for this many reports counts as stalled.
+const STALL_REPORTS: u32 = 5;
 
 pub(crate) struct Link {
     pub(crate) net: Network,
@@ -41,18 +46,27 @@ pub(crate) struct Link {
     pub(crate) registered: Arc<AtomicBool>,
 }
 
-/// A target's free space.
+/// What is reported of a target.
 pub(crate) struct Gauge {
     store: Arc<dyn Volume>,
+    health: Arc<Health>,
     last: Space,
     /// At most one, however long the disk hangs.
     reading: Option<JoinHandle<std::io::Result<Space>>>,
+    /// The reports that have gone without that reading.
+    missed: u32,
     failing: bool,
 }
 
 impl Gauge {
     pub(crate) fn new(member: &Member) -> Self {
-        Self { store: member.store.clone(), last: member.space, reading: None, failing: false }
+        let (store, health) = (member.store.clone(), member.health.clone());
+        Self { store, health, last: member.space, reading: None, missed: 0, failing: false }
+    }
+
+    fn report(&self, id: TargetId) -> TargetReport {
+        let stalled = self.health.is_stalled() || self.missed >= STALL_REPORTS;
+        TargetReport { id, space: self.last, stalled }
     }
 
     fn start_reading(&mut self) {
@@ -62,8 +76,9 @@ impl Gauge {
 
     async fn finish_reading(&mut self, deadline: Instant) {
         let Some(reading) = &mut self.reading else { return };
+        self.missed = self.missed.saturating_add(1);
         let Ok(read) = tokio::time::timeout_at(deadline, reading).await else { return };
-        self.reading = None;
+        (self.reading, self.missed) = (None, 0);
         match read.unwrap_or_else(|lost| Err(lost.into())) {
             Ok(space) => (self.last, self.failing) = (space, false),
             Err(error) => {
@@ -99,6 +114,7 @@ impl Link {
             uuid: member.label.uuid,
             index: member.label.offered_index(),
             space: gauge.last,
+            backing: member.backing,
             lost_writes: loss.is_some(),
         };
         let call = Register {
@@ -182,8 +198,8 @@ impl Link {
         }
     }
 
-    /// Reports and fetches rosters until it is time to register again, on the connection returned
-    /// or else on a new one.
+    /// Reports, fetches rosters and asks for space until it is time to register again, on the
+    /// connection returned or else on a new one.
     async fn attend(
         &mut self,
         mds: Closing,
@@ -200,12 +216,20 @@ impl Link {
                 }
             }
         };
+        let freeing = async {
+            loop {
+                if let Err(error) = fence.free_space.run_next(mds.0.call(&FreeSpace)).await {
+                    return error;
+                }
+            }
+        };
         let losses =
             select_all(members.iter().map(|member| Box::pin(member.health.news.notified())));
         let cause = tokio::select! {
             biased;
             () = mds.0.closed() => "the connection closed".into(),
             error = rosters => error.to_string(),
+            error = freeing => error.to_string(),
             moved = self.report(&mds.0, ids) => match moved {
                 Ok(elsewhere) => return Some(Closing(elsewhere)),
                 Err(error) => error.to_string(),
@@ -231,9 +255,8 @@ impl Link {
             for gauge in &mut self.gauges {
                 gauge.finish_reading(deadline).await;
             }
-            let report = Report(
-                ids.iter().copied().zip(self.gauges.iter().map(|gauge| gauge.last)).collect(),
-            );
+            let report =
+                Report(ids.iter().zip(&self.gauges).map(|(id, gauge)| gauge.report(*id)).collect());
             let elsewhere = async {
                 tokio::time::sleep(HEARTBEAT_PATIENCE).await;
                 self.net.reconnect(&self.mds, Some(mds.peer()), (self.fs, &self.key), None).await

@@ -5,8 +5,9 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use plait_proto::oss::{Alteration, Extent, ObjectStat};
+use plait_proto::oss::{Alteration, Extent, ObjectStat, WriteMode};
 use plait_proto::{ObjectId, Timestamp};
+use rangemap::RangeSet;
 
 use crate::disk::{ObjectFile, Volume};
 
@@ -51,7 +52,7 @@ struct Stream {
 
 /// A change to an object's bytes or length.
 pub(crate) enum Edit<'a> {
-    Write { extents: &'a [Extent], data: &'a [u8], hidden: bool },
+    Write { extents: &'a [Extent], data: &'a [u8], mode: WriteMode },
     Alter(Alteration),
 }
 
@@ -105,6 +106,7 @@ impl Object {
             visible_length: body.visible_length.min(stat.length),
             blocks: stat.blocks,
             written: body.written,
+            exists: true,
         })
     }
 
@@ -141,6 +143,26 @@ impl Object {
         Ok(found.or(hole.then_some(offset)))
     }
 
+    /// What the object holds at `offset`, if that is `data` but for the parts that were
+    /// `overwritten`. Then `data` can count as written before those, whether or not it was.
+    pub(crate) fn holds_beneath(
+        &self,
+        data: &[u8],
+        offset: u64,
+        overwritten: &RangeSet<u64>,
+    ) -> io::Result<Option<Vec<u8>>> {
+        let range = offset..offset + data.len() as u64;
+        if range.is_empty() || !overwritten.overlaps(&range) || range.end > self.length() {
+            return Ok(None);
+        }
+        let mut stored = vec![0; data.len()];
+        self.read(&mut stored, offset)?;
+        let within = |gap: Range<u64>| (gap.start - offset) as usize..(gap.end - offset) as usize;
+        let is_same =
+            overwritten.gaps(&range).map(within).all(|gap| stored[gap.clone()] == data[gap]);
+        Ok(is_same.then_some(stored))
+    }
+
     /// Applies `edit`, whose offsets are valid. After a failure, any part of it may have landed.
     pub(crate) fn edit(
         &mut self,
@@ -154,7 +176,7 @@ impl Object {
         }
         let Some(body) = self.body_mut() else { return Ok(ObjectStat::default()) };
         let edited = match *edit {
-            Edit::Write { extents, data, hidden } => body.write(extents, data, hidden),
+            Edit::Write { extents, data, mode } => body.write(extents, data, mode),
             Edit::Alter(how) => body.alter(how),
         };
         body.open.changes.fetch_add(1, Ordering::AcqRel);
@@ -227,7 +249,8 @@ impl Body {
         &mut buffer[..length as usize]
     }
 
-    fn write(&mut self, extents: &[Extent], mut data: &[u8], hidden: bool) -> io::Result<()> {
+    fn write(&mut self, extents: &[Extent], mut data: &[u8], mode: WriteMode) -> io::Result<()> {
+        let hidden = mode == WriteMode::Hidden;
         let end = extents.iter().filter(|e| e.length > 0).map(Extent::end).max().unwrap_or(0);
         if hidden && end > self.visible_length {
             self.note(Some(self.visible_length));
@@ -252,10 +275,19 @@ impl Body {
     fn alter(&mut self, how: Alteration) -> io::Result<()> {
         let file = &self.open.file;
         match how {
-            Alteration::Cut(length) if length > self.length => Ok(()),
-            // Also at the same length, which frees space that was reserved past it.
             Alteration::Cut(length) => {
                 self.stream = None;
+                // Only a truncate that does not extend a file frees what is reserved past its end.
+                // The space below `length` is to stay reserved, so the end goes there first.
+                if length > self.length {
+                    if file.stat()?.blocks == 0 {
+                        return Ok(());
+                    }
+                    match file.set_length(length) {
+                        Err(error) if error.kind() == io::ErrorKind::FileTooLarge => return Ok(()),
+                        extended => extended?,
+                    }
+                }
                 file.set_length(length)
             }
             Alteration::Allocate { offset, length } => file.allocate(offset..offset + length),

@@ -17,7 +17,7 @@ use crate::label::{self, Label, Member};
 use crate::link::{Closing, Gauge, Link, RETRY_PAUSE};
 use crate::service::Objects;
 use crate::target::Target;
-use crate::{Error, Probe, Volume, address, disk};
+use crate::{Error, Probe, Volume, address, disk, watchdog};
 
 /// Beyond this, more descriptors save next to nothing, and pin the kernel's inodes.
 const MAX_OPEN_OBJECTS: u64 = 65_536;
@@ -45,7 +45,7 @@ pub struct Server {
     listener: Listener,
     targets: Vec<Arc<Target>>,
     registered: Arc<AtomicBool>,
-    /// One task, which ends when this is dropped.
+    /// The tasks of the link and of the watchdog, which end when this is dropped.
     link: Mutex<JoinSet<Error>>,
 }
 
@@ -106,19 +106,27 @@ impl Server {
             registered: Arc::default(),
         };
         let (mds, ids) = join(&patience, &mut link, &mut members).await?;
-        for Member { store, health, .. } in members.clone() {
-            disk::offload(move || health.begin()).await?.map_err(Error::at(store.path()))?;
+        let mut logs = Vec::new();
+        for member in &members {
+            let (path, member) = (member.store.path(), member.clone());
+            // The log first: once the mark is set, the next server would trust what it holds.
+            let begin = move || (member.open_write_log(), member.health.begin());
+            let (log, begun) = disk::offload(begin).await?;
+            begun.map_err(Error::at(path))?;
+            logs.push(log);
         }
 
         let spare = disk::Spare::new();
-        let serve = |(member, &id): (&Member, &TargetId)| {
+        let serve = |((member, &id), log): ((&Member, &TargetId), _)| {
             tracing::info!("serving target {id} from {}", member.store.path().display());
-            Arc::new(Target::new(id, member, open_files / ids.len(), spare.clone()))
+            Arc::new(Target::new(id, member, log, ids.len(), open_files, spare.clone()))
         };
-        let targets: Vec<_> = members.iter().zip(&ids).map(serve).collect();
+        let targets: Vec<_> = members.iter().zip(&ids).zip(logs).map(serve).collect();
         objects.targets.get_or_init(|| ids.iter().copied().zip(targets.clone()).collect());
         let (mut task, registered) = (JoinSet::new(), link.registered.clone());
         task.spawn(plait_host::own(link.keep(mds, members, ids)));
+        let watching = watchdog::keep_watch(targets.clone());
+        task.spawn(plait_host::own(async { match watching.await {} }));
         Ok(Self { listener, targets, registered, link: Mutex::new(task) })
     }
 

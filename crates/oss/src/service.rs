@@ -5,6 +5,7 @@
 //! while holding a lock, and whoever takes the lock with a newer epoch sees the last write of an
 //! evicted client.
 
+use std::io;
 use std::sync::{Arc, OnceLock};
 
 use plait_host::Bug;
@@ -12,9 +13,10 @@ use plait_net::{Fairness, Request, Service};
 use plait_proto::admin::{ListObjects, MoveObject, ProbeObjects};
 use plait_proto::clock::GetClock;
 use plait_proto::oss::{
-    Alter, Alteration, Destroy, ObjectRef, ObjectStat, Pass, Read, Seek, Sink, Source, Stat, Write,
+    Alter, Alteration, Destroy, ObjectRef, ObjectStat, Pass, Read, Seek, Sink, Snapshot, Source,
+    Stat, Write, WriteMode,
 };
-use plait_proto::{Call, FsError, FsResult, Tag, TargetId, Timestamp};
+use plait_proto::{Call, FsError, FsResult, ObjectId, Tag, TargetId, Timestamp};
 use rustc_hash::FxHashMap;
 use tokio::runtime::Handle;
 
@@ -66,6 +68,7 @@ impl Objects {
             Write::OP => self.start(request, Visit::write),
             Alter::OP => self.start(request, Visit::alter),
             Stat::OP => self.start(request, Visit::stat),
+            Snapshot::OP => self.start(request, Visit::snapshot),
             Seek::OP => self.start(request, Visit::seek),
             Destroy::OP => self.start(request, Visit::destroy),
             ListObjects::OP => self.start(request, Visit::list),
@@ -176,7 +179,11 @@ impl Visit {
             return loaded.and_then(|()| object.stat().map_err(blame));
         }
         let result =
-            loaded.and_then(|()| object.edit(&*self.target.store, edit, time).map_err(blame));
+            loaded.and_then(|()| self.apply(object, wanted.id, tag, edit, time).map_err(blame));
+        let result = result.map_err(|error| match error {
+            FsError::NoSpace => self.fence.found_full(self.pass.session, (wanted.target, tag)),
+            error => error,
+        });
         self.fence.finish(self.pass.session, (wanted.target, tag), &result);
         let stat = result?;
         if stat.length == 0 && matches!(edit, Edit::Alter(Alteration::Cut(_))) {
@@ -185,12 +192,49 @@ impl Visit {
         Ok(stat)
     }
 
+    /// Applies a change that this server has not. A shared write may have been applied by the last.
+    fn apply(
+        &self,
+        object: &mut Object,
+        id: ObjectId,
+        tag: Tag,
+        edit: &Edit<'_>,
+        time: Option<Timestamp>,
+    ) -> io::Result<ObjectStat> {
+        let (store, writer) = (&*self.target.store, (self.pass.session, tag));
+        let (log, extent, data, mode) = match (&self.target.write_log, edit) {
+            (Some(log), &Edit::Write { extents: &[extent], data, mode })
+                if mode != WriteMode::Exclusive =>
+            {
+                (log, extent, data, mode)
+            }
+            _ => return object.edit(store, edit, time),
+        };
+        if let Some(stored) =
+            object.holds_beneath(data, extent.offset, &log.overwritten(writer, id)?)?
+        {
+            // No byte changes, but the last server may have died before it set the length and time.
+            return object.edit(
+                store,
+                &Edit::Write { extents: &[extent], data: &stored, mode },
+                time,
+            );
+        }
+        // A write that has room, as into what `fallocate` reserved, does not fail for the log's.
+        let logged = log.append(writer, id, extent).ok();
+        object
+            .edit(store, edit, time)
+            .inspect_err(|_| logged.into_iter().for_each(|n| log.retract(n)))
+    }
+
     async fn read(self, request: Request, call: Read) {
-        let Read { object: wanted, extent, .. } = call;
+        let (Read { object: wanted, extent, .. }, target) = (call, self.target.clone());
+        or_fail!(request, target.reads.check());
         let mut buffer = or_fail!(request, request.buffer(extent.length as usize).await);
-        let object = or_fail!(request, self.target.object(wanted.id)).read_owned().await;
+        let handle = or_fail!(request, target.object(wanted.id));
         if u64::from(extent.length) <= INLINE_BYTES
-            && object.length() >= wanted.min_length
+            && let Ok(object) = handle.try_read()
+            && target.is_whole(&object, &wanted)
             && let Some(filled) = object.read_cached(&mut buffer, extent.offset)
         {
             or_fail!(request, self.fence.admit(self.pass.session));
@@ -198,30 +242,46 @@ impl Visit {
             buffer.truncate(filled);
             return request.reply_buffer::<Read>(&(), buffer);
         }
-        self.on_disk(move |visit| {
-            or_fail!(request, visit.inspect(&object, &wanted));
-            let filled = object.read(&mut buffer, extent.offset);
+        let mut transfer = target.reads.add(request, buffer);
+        let object = handle.read_owned().await;
+        target.reads.await_turn(&mut transfer, extent.length as usize).await;
+        target.io.spawn_transfer(move || {
+            let Some(mut buffer) = transfer.take_buffer() else { return };
+            let filled = self.inspect(&object, &wanted).and_then(|()| {
+                object.read(&mut buffer, extent.offset).map_err(self.target.blame(wanted.id))
+            });
             drop(object);
-            buffer.truncate(or_fail!(request, filled.map_err(visit.target.blame(wanted.id))));
+            let Some(request) = transfer.finish() else { return };
+            buffer.truncate(or_fail!(request, filled));
             request.reply_buffer::<Read>(&(), buffer);
         });
     }
 
     async fn write(self, mut request: Request, call: Write) {
+        let target = self.target.clone();
+        or_fail!(request, target.writes.check());
         let data = or_fail!(request, request.payload().await);
-        if data.len() as u64 != call.payload_bytes() {
+        let length = data.len();
+        if length as u64 != call.payload_bytes() {
             return request.fail(FsError::BadMessage);
         }
-        let mut object = or_fail!(request, self.target.object(call.object.id)).write_owned().await;
-        let quick = data.len() as u64 <= INLINE_BYTES && object.needs_no_read(&call.extents);
-        let target = self.target.clone();
+        let handle = or_fail!(request, target.object(call.object.id));
+        let mut transfer = target.writes.add(request, data);
+        let mut object = handle.write_owned().await;
+        target.writes.await_turn(&mut transfer, length).await;
+        let quick = length as u64 <= INLINE_BYTES && object.needs_no_read(&call.extents);
         let write = move || {
-            let edit = Edit::Write { extents: &call.extents, data: &data, hidden: call.hidden };
-            let result = self.edit(&mut object, &call.object, call.tag, &edit, call.time);
+            let data = transfer.take_buffer();
+            let result = data.as_ref().ok_or(FsError::Busy).and_then(|data| {
+                let edit = Edit::Write { extents: &call.extents, data, mode: call.mode };
+                self.edit(&mut object, &call.object, call.tag, &edit, call.time)
+            });
             let writeback = object.take_writeback();
             move || {
                 drop((object, data));
-                request.reply::<Write>(result);
+                if let Some(request) = transfer.finish() {
+                    request.reply::<Write>(result);
+                }
                 match writeback {
                     Some((open, range)) if quick => {
                         self.on_disk(move |_| open.file.start_writeback(range));
@@ -231,7 +291,7 @@ impl Visit {
                 }
             }
         };
-        if quick { target.quick.spawn(write) } else { target.io.spawn(|| write()()) }
+        if quick { target.quick.spawn(write) } else { target.io.spawn_transfer(|| write()()) }
     }
 
     async fn alter(self, request: Request, call: Alter) {
@@ -244,9 +304,15 @@ impl Visit {
                 request.reply::<Alter>(result);
             });
         }
-        let wanted = ObjectRef { min_length: 0, ..wanted };
+        let wanted = wanted.unchecked();
         let cut = self.await_disk(move |visit| {
-            Ok((visit.edit(&mut object, &wanted, tag, &Edit::Alter(how), time)?, object))
+            visit.inspect(&object, &wanted)?;
+            let before = object.length();
+            let stat = visit.edit(&mut object, &wanted, tag, &Edit::Alter(how), time)?;
+            if stat.length < before {
+                visit.target.note_cut(wanted.id, stat.length);
+            }
+            Ok((stat, object))
         });
         let (visit, (stat, object)) = or_fail!(request, cut.await);
         // Still under the lock, so a repeat finds the outcome of the sync. An earlier failure
@@ -261,11 +327,14 @@ impl Visit {
     }
 
     async fn stat(self, request: Request, call: Stat) {
-        let wanted = ObjectRef { min_length: 0, ..call.object };
+        let wanted = call.object.unchecked();
         let handle = or_fail!(request, self.target.object(wanted.id));
         let object = handle.clone().read_owned().await;
         let look = move |visit: &Self| {
             visit.inspect(&object, &wanted)?;
+            if let Some(open) = object.open().filter(|_| call.sync) {
+                visit.target.check_linked(wanted.id, open)?;
+            }
             Ok((object.stat().map_err(visit.target.blame(wanted.id))?, object.open().cloned()))
         };
         if !call.sync {
@@ -285,6 +354,18 @@ impl Visit {
         }
         drop(handle);
         request.reply::<Stat>(Ok(stat));
+    }
+
+    async fn snapshot(self, request: Request, call: Snapshot) {
+        let wanted = call.object.unchecked();
+        let object = or_fail!(request, self.target.object(wanted.id)).read_owned().await;
+        let look = self.await_disk(move |visit| {
+            visit.inspect(&object, &wanted)?;
+            Ok((object.stat().map_err(visit.target.blame(wanted.id))?, object))
+        });
+        let (_visit, (stat, _locked)) = or_fail!(request, look.await);
+        request.reply::<Snapshot>(Ok(stat));
+        tokio::time::sleep(call.pause).await;
     }
 
     async fn seek(self, request: Request, call: Seek) {

@@ -5,7 +5,11 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use bytes::Bytes;
 use parking_lot::Mutex;
+use plait_host::Instant;
+use plait_net::Buffer;
+use plait_net::limits::MAX_CALLS;
 use plait_proto::oss::ObjectRef;
 use plait_proto::{FsError, FsResult, ObjectId, TargetId};
 use rustc_hash::FxHashMap;
@@ -16,11 +20,13 @@ use crate::disk::{self, Pool, Quick, Spare, Volume};
 use crate::health::Health;
 use crate::label::Member;
 use crate::object::{Object, Open};
+use crate::shortfalls::Shortfalls;
 use crate::tickets::{Ticket, Tickets};
+use crate::transfers::Transfers;
+use crate::write_log::WriteLog;
 
-/// Requests that a target works on or queues; more get `Busy`. It bounds the disk threads' queues,
-/// and the payloads that wait in them to 2 GiB.
-const MAX_REQUESTS: u64 = 2048;
+/// Requests that a target works on or queues; more get `Busy`. It bounds the disk threads' queues.
+const MAX_REQUESTS: usize = 2048;
 /// A disk that has lost the writes of this many objects is not believed again.
 const MAX_FAILED_OBJECTS: usize = 65_536;
 
@@ -31,7 +37,11 @@ pub(crate) struct Target {
     pub(crate) io: Arc<Pool>,
     pub(crate) quick: Quick,
     /// Apart from `io`, so that reads and writes do not queue behind a crowd of slow syncs.
-    syncs: Pool,
+    pub(crate) syncs: Pool,
+    pub(crate) reads: Transfers<Buffer>,
+    pub(crate) writes: Transfers<Bytes>,
+    pub(crate) write_log: Option<WriteLog>,
+    shortfalls: Mutex<Shortfalls>,
     cache: Cache,
     requests: Arc<Tickets>,
     buckets: Box<[Bucket]>,
@@ -49,7 +59,15 @@ struct Bucket {
 }
 
 impl Target {
-    pub(crate) fn new(id: TargetId, member: &Member, open_files: usize, spare: Spare) -> Self {
+    /// It gets an equal share of what a server with this many `targets` has.
+    pub(crate) fn new(
+        id: TargetId,
+        member: &Member,
+        write_log: Option<WriteLog>,
+        targets: usize,
+        open_files: usize,
+        spare: Spare,
+    ) -> Self {
         let bucket = |_| Bucket {
             changes: AtomicU64::new(1),
             synced: Arc::new(tokio::sync::Mutex::new(Ok(0))),
@@ -62,8 +80,12 @@ impl Target {
             quick: Quick::new(spare, io.clone()),
             io,
             syncs: Pool::new("plait-sync"),
-            cache: Cache::new(open_files),
-            requests: Tickets::new(MAX_REQUESTS),
+            reads: Transfers::new(targets),
+            writes: Transfers::new(targets),
+            write_log,
+            shortfalls: Mutex::default(),
+            cache: Cache::new(open_files / targets),
+            requests: Tickets::new(MAX_REQUESTS.min(MAX_CALLS / targets) as u64),
             buckets: (0..=u8::MAX).map(bucket).collect(),
             failed: Mutex::default(),
         }
@@ -100,13 +122,43 @@ impl Target {
     /// Loads the object, and refuses one that has lost data.
     pub(crate) fn load(&self, object: &Object, wanted: &ObjectRef) -> FsResult<()> {
         object.load(&*self.store).map_err(self.blame(wanted.id))?;
-        if object.length() < wanted.min_length {
-            let (length, known) = (object.length(), wanted.min_length);
-            let path = self.store.path_of(wanted.id);
-            tracing::error!("{}: it has {length} bytes, and had {known}", path.display());
-            return Err(FsError::ObjectLost(self.id));
+        let (length, known) = (object.length(), wanted.min_length);
+        if self.is_whole(object, wanted) {
+            Ok(())
+        } else if self.shortfalls.lock().was_cut(wanted.id, length, Instant::now()) {
+            Err(FsError::Superseded)
+        } else if object.is_missing() {
+            Err(self.lost(wanted.id, "it is missing"))
+        } else {
+            Err(self.lost(wanted.id, &format!("it has {length} bytes, and had {known}")))
         }
-        Ok(())
+    }
+
+    /// Whether the object, as far as it has been loaded, is all that the caller knows it to be.
+    pub(crate) fn is_whole(&self, object: &Object, wanted: &ObjectRef) -> bool {
+        // After a loss the file is suspect, and its users hear of that from the MDS.
+        let vanished = wanted.must_exist && object.is_missing() && !self.health.has_had_losses();
+        object.length() >= wanted.min_length && !vanished
+    }
+
+    fn lost(&self, id: ObjectId, how: &str) -> FsError {
+        let unlogged = self.shortfalls.lock().note_loss(Instant::now());
+        if let Some(unlogged) = unlogged {
+            let path = self.store.path_of(id);
+            tracing::error!(unlogged, "{}: {how}; `plait fsck` names its file", path.display());
+        }
+        FsError::ObjectLost(self.id)
+    }
+
+    /// Notes that the MDS has had the object cut to `length`, or destroyed.
+    pub(crate) fn note_cut(&self, id: ObjectId, length: u64) {
+        self.shortfalls.lock().note_cut(id, length, Instant::now());
+    }
+
+    /// Fails if the object lives on only in its descriptor. The caller has its lock, and may block.
+    pub(crate) fn check_linked(&self, id: ObjectId, open: &Open) -> FsResult<()> {
+        let is_lost = open.file.is_unlinked().map_err(self.blame(id))?;
+        if is_lost { Err(self.lost(id, "it was deleted while it was open")) } else { Ok(()) }
     }
 
     /// Turns a disk's error into the caller's, and logs what the caller cannot be told.
@@ -116,16 +168,14 @@ impl Target {
             io::ErrorKind::QuotaExceeded => FsError::QuotaExceeded,
             io::ErrorKind::FileTooLarge => FsError::FileTooLarge,
             io::ErrorKind::Unsupported => FsError::Unsupported,
-            kind => {
+            io::ErrorKind::UnexpectedEof => self.lost(id, "it was cut short while it was open"),
+            _ => {
                 tracing::error!("{}: {error}", self.store.path_of(id).display());
-                match kind {
-                    io::ErrorKind::UnexpectedEof => FsError::ObjectLost(self.id),
-                    _ if is_out_of_descriptors(&error) => FsError::Busy,
-                    _ => {
-                        self.health.disk_errors.fetch_add(1, Ordering::Relaxed);
-                        FsError::Disk
-                    }
+                if is_out_of_descriptors(&error) {
+                    return FsError::Busy;
                 }
+                self.health.disk_errors.fetch_add(1, Ordering::Relaxed);
+                FsError::Disk
             }
         }
     }
@@ -228,7 +278,10 @@ impl Target {
             let target = self.clone();
             let destroy = move || {
                 let existed = object.destroy(&*target.store).map_err(target.blame(id))?;
-                target.bucket(id).changes.fetch_add(existed.into(), Ordering::AcqRel);
+                if existed {
+                    target.bucket(id).changes.fetch_add(1, Ordering::AcqRel);
+                    target.note_cut(id, 0);
+                }
                 FsResult::Ok(())
             };
             self.io.run(destroy).await.ok_or(FsError::Busy)??;

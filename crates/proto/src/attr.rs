@@ -95,6 +95,8 @@ pub struct FileBody {
     /// Writes up to this time are accounted for in the file's times, or outranked by `utime`.
     /// Later writes bear later times, unless this one is not [credible](Timestamp::credible).
     pub written: Timestamp,
+    /// What the Exclusive holder has yet to send, in its own description of the file. Never stored.
+    pub buffered_bytes: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -123,10 +125,19 @@ impl Objects {
     }
 
     pub fn locate(&self, ino: Ino, stripe: Stripe) -> ObjectRef {
+        let size = self.sizes.get(&stripe.id).copied().unwrap_or_default();
         ObjectRef {
             target: stripe.target,
             id: ObjectId { ino, generation: self.generation, stripe: stripe.id },
-            min_length: self.sizes.get(&stripe.id).map_or(0, |size| size.durable_bytes),
+            min_length: size.durable_bytes,
+            must_exist: size.blocks > 0,
+        }
+    }
+
+    /// A missing object keeps its record, which is what tells it from a hole.
+    pub fn observe(&mut self, stripe: StripeId, stat: &ObjectStat) {
+        if stat.exists {
+            self.sizes.entry(stripe).or_default().blocks = stat.blocks;
         }
     }
 
@@ -187,17 +198,46 @@ impl Attr {
         both.is_some_and(|(file, objects)| file.layout.components_for(end) <= objects.components)
     }
 
-    /// The space taken, in units of 512 bytes.
-    pub fn blocks(&self) -> u64 {
-        match self.objects() {
-            Some(objects) => objects.sizes.values().fold(0, |n, s| s.blocks.saturating_add(n)),
-            None => self.size.min(INLINE_BYTES).div_ceil(512),
-        }
+    /// The space that a file's data takes on the servers. In the MDS, its holes take space too.
+    pub fn data_bytes(&self) -> u64 {
+        let blocks = match self.file().map(|file| &file.objects) {
+            Some(Some(objects)) => {
+                objects.sizes.values().fold(0, |n, s| s.blocks.saturating_add(n))
+            }
+            Some(None) => self.size.min(INLINE_BYTES).div_ceil(512),
+            None => 0,
+        };
+        blocks.saturating_mul(512)
     }
 
-    /// The space taken.
+    /// The space that a writer's buffered bytes may add to that.
+    fn buffered_bytes(&self) -> u64 {
+        let large = self.file().filter(|file| file.objects.is_some() || self.size > INLINE_BYTES);
+        large.map_or(0, |file| file.buffered_bytes.div_ceil(512).saturating_mul(512))
+    }
+
+    /// The space that xattrs, ACLs and a symlink's target take. A short ACL fits the inode.
+    pub fn metadata_bytes(&self) -> u64 {
+        let (target_bytes, default_acl) = match &self.body {
+            Body::Symlink(target) => (target.len(), None),
+            Body::Directory(dir) => (0, dir.default_acl.as_ref()),
+            Body::File(_) | Body::Special(_) => (0, None),
+        };
+        let acl_bytes: usize = self.acl.iter().chain(default_acl).map(Acl::weight).sum();
+        let bytes = u64::from(self.xattr_bytes) + target_bytes as u64;
+        (bytes.div_ceil(512) + acl_bytes as u64 / 512) * 512
+    }
+
+    /// All the space taken, which is what quotas count.
     pub fn bytes(&self) -> u64 {
-        self.blocks().saturating_mul(512)
+        self.data_bytes()
+            .saturating_add(self.buffered_bytes())
+            .saturating_add(self.metadata_bytes())
+    }
+
+    /// All the space taken, in units of 512 bytes.
+    pub fn blocks(&self) -> u64 {
+        self.bytes() / 512
     }
 
     /// The size that `stat` gives.
@@ -261,7 +301,7 @@ impl Attr {
     pub fn absorb(&mut self, stripe: Stripe, length: u64, stat: &ObjectStat, now: Timestamp) {
         self.wrote(stripe.file_size(length), stat.written.credible(now), now);
         if let Some(objects) = self.objects_mut() {
-            objects.set_blocks(stripe.id, stat.blocks);
+            objects.observe(stripe.id, stat);
         }
     }
 }

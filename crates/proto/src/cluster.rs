@@ -1,5 +1,6 @@
 //! Requests to the MDS about the cluster itself. They need no session.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -14,6 +15,7 @@ calls! {
     302, Admin: GetRoster => Roster;
     303, Client: GetTargets => Targets;
     304, Client: GetStatus => Status;
+    305, Admin: FreeSpace => ();
 }
 
 /// Indexes are below this, which keeps the list of targets within one message.
@@ -46,6 +48,20 @@ pub struct Space {
     pub free_inodes: u64,
 }
 
+/// Names a local filesystem, among those of all servers, until its machine restarts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct DiskId {
+    pub boot: [u8; 16],
+    pub device: u64,
+}
+
+/// What stays the same about the filesystem under a target while it is served. `None` is unknown.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Backing {
+    pub disk: Option<DiskId>,
+    pub max_object_bytes: Option<u64>,
+}
+
 /// An object server announces its targets, on each new connection. Needs the admin key.
 /// It is safe to repeat, and all or nothing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -73,6 +89,7 @@ pub struct Offer {
     /// The index that it has, or was formatted to have; `None` takes the lowest free one.
     pub index: Option<TargetId>,
     pub space: Space,
+    pub backing: Backing,
     /// It may have lost writes that were not synced. The reply waits until the files that could
     /// have had some are marked, durably; until then the target must answer no sync.
     pub lost_writes: bool,
@@ -80,7 +97,20 @@ pub struct Offer {
 
 /// The heartbeat of an object server, about once a second, on the connection that registered.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Report(pub Vec<(TargetId, Space)>);
+pub struct Report(pub Vec<TargetReport>);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TargetReport {
+    pub id: TargetId,
+    pub space: Space,
+    /// Its disk has left a call unanswered for several seconds.
+    pub stalled: bool,
+}
+
+/// From an object server with a full disk. Answered once the files that have been removed or
+/// emptied so far, and are not open, have lost their objects.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FreeSpace;
 
 /// Needs the admin key.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -115,6 +145,29 @@ pub struct Targets {
     pub pools: Vec<Pool>,
 }
 
+impl Targets {
+    /// The bytes of the targets, and the inodes of the MDS. A disk counts once, however many
+    /// targets it has, and its room is available only if one of them is up.
+    pub fn space(&self) -> Space {
+        let mut disks = BTreeMap::<Result<DiskId, TargetId>, Space>::new();
+        for target in &self.targets {
+            let disk = target.backing.disk.ok_or(target.id);
+            if target.wire.is_some() {
+                disks.insert(disk, target.space);
+            } else {
+                disks.entry(disk).or_insert(Space { available_bytes: 0, ..target.space });
+            }
+        }
+        let sum = |field: fn(&Space) -> u64| disks.values().map(field).fold(0, u64::saturating_add);
+        Space {
+            total_bytes: sum(|space| space.total_bytes),
+            used_bytes: sum(|space| space.used_bytes),
+            available_bytes: sum(|space| space.available_bytes),
+            ..self.mds
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TargetInfo {
     pub id: TargetId,
@@ -125,6 +178,9 @@ pub struct TargetInfo {
     /// Changes when another run of a server takes it over.
     pub tenure: Stamp,
     pub space: Space,
+    pub backing: Backing,
+    /// Its server is up, and its disk does not answer.
+    pub stalled: bool,
     pub duty: Duty,
 }
 

@@ -109,6 +109,8 @@ pub enum FsError {
     TooManyCaps,
     #[error("a program cannot run and be open for writing at once")]
     TextBusy,
+    #[error("target {0} is down, or its disk does not answer; try again")]
+    TargetAway(TargetId),
 }
 
 impl FsError {
@@ -155,6 +157,7 @@ impl FsError {
             | Self::Promoted
             | Self::Superseded
             | Self::Busy
+            | Self::TargetAway(_)
             | Self::UnknownTarget(_)
             | Self::BadMessage
             | Self::TargetIndexTaken(_)

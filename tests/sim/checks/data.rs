@@ -23,7 +23,7 @@ struct Change<'a> {
     end: Tick,
     /// No call that ends before this may find it undone.
     kept_until: Tick,
-    /// An object server that had applied it may have been killed, and its successor sent it too.
+    /// An object server that had applied it may have lost its record of that, and been sent it again.
     may_repeat: bool,
 }
 
@@ -151,7 +151,7 @@ pub(super) fn check(history: &History, file: &FileHistory) -> Result<(), String>
         }
         if matches!(call.what, Data::Write { .. } | Data::Truncate(_) | Data::Punch(_)) {
             let mut forgetful =
-                history.times(Mishap::OssEnded).chain(history.times(Mishap::MdsLoss));
+                history.times(Mishap::OssLoss).chain(history.times(Mishap::MdsLoss));
             judge.changes.push(Change {
                 call,
                 end: call.span.end.min(passed_on.max(call.span.start + 1)),

@@ -19,6 +19,8 @@ fn is_explained(history: &History, Refusal { mount, span, error }: &Refusal) -> 
             evicted || earlier(Mishap::MdsLoss) || earlier(Mishap::FailedWrite)
         }
         FsError::ChangesLost => earlier(Mishap::MdsLoss) || earlier(Mishap::OssLoss),
+        // An object that was written, and went with the power before it was synced.
+        FsError::ObjectLost(_) => earlier(Mishap::OssLoss),
         FsError::Disk => earlier(Mishap::FailedWrite),
         _ => false,
     }

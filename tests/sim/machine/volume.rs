@@ -44,6 +44,7 @@ struct Content {
     label: Label,
     names: BTreeMap<ObjectId, Entry>,
     past_names: BTreeMap<ObjectId, Vec<Entry>>,
+    write_log: Arc<Mutex<File>>,
     failure_unreported: bool,
 }
 
@@ -110,8 +111,8 @@ pub(crate) struct VolumeMedium {
 
 impl VolumeMedium {
     pub(crate) fn new(drive: Arc<Drive>, label: Label) -> Self {
-        let (names, past_names, failure_unreported) = Default::default();
-        let content = Content { label, names, past_names, failure_unreported };
+        let (names, past_names, write_log, failure_unreported) = Default::default();
+        let content = Content { label, names, past_names, write_log, failure_unreported };
         Self { drive, content: Arc::new(Mutex::new(content)) }
     }
 
@@ -214,6 +215,10 @@ impl Volume for Mounted {
 
     fn open_object(&self, id: ObjectId) -> io::Result<Option<Box<dyn ObjectFile>>> {
         Ok(self.0.lock().names.get(&id).cloned().flatten().map(|file| self.descriptor(file)))
+    }
+
+    fn open_write_log(&self) -> io::Result<Box<dyn ObjectFile>> {
+        Ok(self.descriptor(self.0.lock().write_log.clone()))
     }
 
     fn create_object(&self, id: ObjectId) -> io::Result<Box<dyn ObjectFile>> {

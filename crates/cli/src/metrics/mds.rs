@@ -49,6 +49,7 @@ fn write_targets(page: &mut Page, targets: &[TargetInfo]) {
         }
     };
     gauge("plait_target_up", "1 while its server reports to the MDS.", |t| t.wire.is_some().into());
+    gauge("plait_target_stalled", "1 while its disk does not answer.", |t| t.stalled.into());
     gauge("plait_target_size_bytes", "The size of its disk.", |t| t.space.total_bytes);
     gauge("plait_target_used_bytes", "Space used on its disk.", |t| t.space.used_bytes);
     gauge("plait_target_available_bytes", "Room on its disk.", |t| t.space.available_bytes);

@@ -81,17 +81,9 @@ impl Report {
             let pool = pool.ok_or_else(|| LayoutError::UnknownPool(name.clone()))?;
             answer.targets.retain(|target| pool.targets.contains(&target.id));
         }
-        let targets: Vec<Target> = answer.targets.into_iter().map(Into::into).collect();
-        let sum = |field: fn(&Space) -> u64| {
-            let active = targets.iter().filter(|target| target.up);
-            active.map(|target| field(&target.space)).fold(0, u64::saturating_add)
-        };
-        let summary = Space {
-            total_bytes: sum(|space| space.total_bytes),
-            used_bytes: sum(|space| space.used_bytes),
-            available_bytes: sum(|space| space.available_bytes),
-            ..answer.mds
-        };
+        let all = std::mem::take(&mut answer.targets);
+        answer.targets.extend(all.iter().filter(|target| target.wire.is_some()).cloned());
+        let (summary, targets) = (answer.space(), all.into_iter().map(Into::into).collect());
         Ok(Self { mount_point, mds: answer.mds, targets, summary })
     }
 
@@ -116,12 +108,14 @@ impl Report {
             _ => row!["TARGET", "1K-blocks", "Used", "Available", "Use%", "Mounted on"],
         }];
         rows.push(line("MDT0000", &self.mds, "[MDT:0]"));
-        rows.extend(self.targets.iter().map(|Target { index, up, draining, space, .. }| {
-            let mark = [(!up, " inactive"), (*draining, " draining")];
-            let mark =
-                String::from_iter(mark.into_iter().filter_map(|(is, word)| is.then_some(word)));
-            line(&format!("OST{index:04}"), space, &format!("[OST:{index}]{mark}"))
-        }));
+        rows.extend(self.targets.iter().map(
+            |Target { index, up, stalled, draining, space, .. }| {
+                let mark = [(!up, " inactive"), (*stalled, " stalled"), (*draining, " draining")];
+                let mark =
+                    String::from_iter(mark.into_iter().filter_map(|(is, word)| is.then_some(word)));
+                line(&format!("OST{index:04}"), space, &format!("[OST:{index}]{mark}"))
+            },
+        ));
         rows.extend([Vec::new(), line("filesystem_summary:", &self.summary, ""), Vec::new()]);
         table("<>>>><", &rows)
     }

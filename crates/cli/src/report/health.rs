@@ -24,6 +24,7 @@ enum Kind {
     SuspectFiles,
     NoTargets,
     TargetDown,
+    TargetStalled,
     TargetNearlyFull,
 }
 
@@ -72,12 +73,16 @@ pub(super) fn problems(status: &Status) -> Vec<Problem> {
     general.chain(targets.iter().filter_map(target_problem)).collect()
 }
 
-fn target_problem(TargetInfo { id, host, wire, space, .. }: &TargetInfo) -> Option<Problem> {
+fn target_problem(
+    TargetInfo { id, host, wire, space, stalled, .. }: &TargetInfo,
+) -> Option<Problem> {
     let full = |left: String| {
         (Kind::TargetNearlyFull, format!("nearly full, with {left} left; delete or move files"))
     };
     let (kind, state) = if wire.is_none() {
         (Kind::TargetDown, "down; start its server, or see its log".into())
+    } else if *stalled {
+        (Kind::TargetStalled, "stalled: its disk does not answer; see `dmesg` there".into())
     } else if lacks_bytes(space) {
         full(human(space.available_bytes))
     } else if space.free_inodes < space.total_inodes / LAST_PART {
@@ -125,6 +130,8 @@ mod tests {
             wire: Some(wire),
             tenure: version,
             space,
+            backing: Default::default(),
+            stalled: false,
             duty: Default::default(),
         };
         let mut status = Status {
@@ -155,6 +162,7 @@ mod tests {
             kinds(|s| (s.restored, s.recovering, s.suspects) = (true, true, 1)),
             [Kind::Restored, Kind::Recovering, Kind::SuspectFiles]
         );
+        assert_eq!(kinds(|s| s.targets.targets[0].stalled = true), [Kind::TargetStalled]);
         let down = text(&after(|s| s.targets.targets[0].wire = None));
         assert!(down.starts_with(r"UNHEALTHY: target 7 on a\n\x1b is down;"), "{down}");
     }

@@ -16,6 +16,7 @@ struct Target {
     host: String,
     addresses: Vec<String>,
     up: bool,
+    stalled: bool,
     draining: bool,
     transport: Option<Wire>,
     #[serde(flatten)]
@@ -23,9 +24,11 @@ struct Target {
 }
 
 impl From<TargetInfo> for Target {
-    fn from(TargetInfo { id, host, addresses, wire, space, duty, .. }: TargetInfo) -> Self {
+    fn from(
+        TargetInfo { id, host, addresses, wire, space, stalled, duty, .. }: TargetInfo,
+    ) -> Self {
         let (up, draining) = (wire.is_some(), duty == Duty::Draining);
-        Self { index: id.0, host, addresses, up, draining, transport: wire, space }
+        Self { index: id.0, host, addresses, up, stalled, draining, transport: wire, space }
     }
 }
 

@@ -167,11 +167,14 @@ impl Report {
             row!["oss", shown(&s.host), state(s.up), wire, list(&s.addresses), targets]
         }));
         let mut targets = vec![row!["TARGET", "HOST", "STATE", "SIZE", "USED", "AVAILABLE"]];
-        targets.extend(self.targets.iter().map(|Target { index, host, up, space, .. }| {
-            let [size, used, available] =
-                [space.total_bytes, space.used_bytes, space.available_bytes].map(human);
-            row![index, shown(host), state(*up), size, used, available]
-        }));
+        targets.extend(self.targets.iter().map(
+            |Target { index, host, up, stalled, space, .. }| {
+                let state = if *stalled { "STALLED" } else { state(*up) };
+                let [size, used, available] =
+                    [space.total_bytes, space.used_bytes, space.available_bytes].map(human);
+                row![index, shown(host), state, size, used, available]
+            },
+        ));
         let mut clients =
             vec![row!["CLIENT", "HOST", "TRANSPORT", "ADDRESS", "LEASES", "MOUNT POINT"]];
         clients.extend(self.clients.iter().map(|c| {

@@ -318,7 +318,13 @@ impl Context<'_> {
     fn new_file(&mut self, layout: Layout) -> FsResult<Inode> {
         self.mds.room.check()?;
         let (data_version, written) = (self.tables.stamp()?, Timestamp::default());
-        let body = FileBody { layout: Arc::new(layout), objects: None, data_version, written };
+        let body = FileBody {
+            layout: Arc::new(layout),
+            objects: None,
+            buffered_bytes: 0,
+            data_version,
+            written,
+        };
         Ok(new_inode(self.tables.new_ino()?, Body::File(body), 0o600, self.keeper(), self.time()))
     }
 

@@ -69,6 +69,8 @@ pub(crate) struct Book {
     lapsed: BTreeSet<Account>,
     /// Those with limits on bytes that have been given files of others.
     pub receivers: BTreeSet<Account>,
+    /// Those whose allowances a change is waiting to have taken back.
+    pub contested: BTreeSet<Account>,
     pub regime: Regime,
 }
 
@@ -235,8 +237,14 @@ impl Book {
         !self.lapsed.is_subset(&before)
     }
 
-    /// Whether the accounts can take this much more, were no allowance used.
+    /// Whether the accounts can take this much more, even if every allowance is used.
     pub(crate) fn admits(&self, accounts: &[Account], more: Usage, time: Timestamp) -> bool {
+        let has_room = |account: &Account| more.bytes <= self.room(*account, time);
+        self.could_admit(accounts, more, time) && (more.bytes == 0 || accounts.iter().all(has_room))
+    }
+
+    /// Whether the accounts can take this much more, were no allowance used.
+    pub(crate) fn could_admit(&self, accounts: &[Account], more: Usage, time: Timestamp) -> bool {
         accounts.iter().filter(|account| self.limits.contains_key(account)).all(|account| {
             let (used, terms) = (self.used(*account), self.terms(*account));
             more.bytes <= terms.bytes.ceiling(time).saturating_sub(used.bytes)
@@ -247,6 +255,15 @@ impl Book {
     /// Whether an unlinked file of one of them may be about to go.
     pub(crate) fn is_freeing(&self, accounts: &[Account]) -> bool {
         accounts.iter().any(|account| self.tabs.get(account).is_some_and(|tab| tab.dying > 0))
+    }
+
+    /// The unlinked files that may be about to go.
+    pub(crate) fn dying(&self) -> impl Iterator<Item = Ino> {
+        self.dying.keys().copied()
+    }
+
+    pub(crate) fn is_dying(&self, ino: Ino) -> bool {
+        self.dying.contains_key(&ino)
     }
 
     fn limiting(&self, owner: Ownership) -> impl Iterator<Item = Account> {

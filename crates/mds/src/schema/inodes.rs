@@ -87,7 +87,7 @@ stored_struct!(FileBody for wire::FileBody {
     objects: Option<Objects>,
     data_version: u64,
     written: Timestamp,
-});
+} without buffered_bytes);
 stored_struct!(Component for wire::Component {
     end: u64,
     stripe_bytes: u64,

@@ -23,21 +23,22 @@ pub(crate) trait Stored<L>: Sized {
     fn live(self) -> Option<L>;
 }
 
-/// Declares a stored struct with the fields of a live one, in the order of their bytes.
+/// Declares a stored struct with the fields of a live one, in the order of their bytes. A field
+/// after `without` is not stored, and is read as its default.
 macro_rules! stored_struct {
-    ($name:ident for $($live:ident)::+ { $($field:ident: $form:ty),* $(,)? }) => {
+    ($name:ident for $($live:ident)::+ { $($field:ident: $form:ty),* $(,)? } $(without $transient:ident)?) => {
         #[derive(serde::Serialize, serde::Deserialize)]
         pub(crate) struct $name {
             $($field: $form),*
         }
 
         impl Stored<$($live)::+> for $name {
-            fn of($($live)::+ { $($field),* }: &$($live)::+) -> Self {
+            fn of($($live)::+ { $($field,)* $($transient: _)? }: &$($live)::+) -> Self {
                 Self { $($field: Stored::of($field)),* }
             }
 
             fn live(self) -> Option<$($live)::+> {
-                Some($($live)::+ { $($field: self.$field.live()?),* })
+                Some($($live)::+ { $($field: self.$field.live()?,)* $($transient: Default::default())? })
             }
         }
     };

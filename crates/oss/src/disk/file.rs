@@ -30,6 +30,10 @@ impl ObjectFile for SparseFile {
         Ok(FileStat { length: meta.len(), blocks: meta.blocks(), modified })
     }
 
+    fn is_unlinked(&self) -> io::Result<bool> {
+        Ok(self.0.metadata()?.nlink() == 0)
+    }
+
     fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         let direct = self.1.as_ref().and_then(|direct| direct.read(&self.0, buffer, offset));
         direct.unwrap_or_else(|| self.0.read_exact_at(buffer, offset))

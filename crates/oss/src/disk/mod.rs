@@ -2,6 +2,7 @@
 
 mod direct;
 mod file;
+mod outstanding;
 mod pool;
 mod quick;
 mod store;
@@ -10,8 +11,10 @@ use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+pub(crate) use outstanding::{Entry, Outstanding};
 use plait_disk::Disk;
 pub(crate) use plait_host::offload;
+use plait_proto::cluster::Backing;
 use plait_proto::{ObjectId, Timestamp};
 pub(crate) use pool::Pool;
 pub(crate) use quick::{Quick, Spare};
@@ -38,12 +41,19 @@ pub trait Volume: Disk {
         self.path().join(store::object_path(id))
     }
 
+    fn backing(&self) -> Backing {
+        Backing::default()
+    }
+
     /// Durably.
     fn set_label(&self, label: &Label) -> Result<(), Error>;
 
     fn open_object(&self, id: ObjectId) -> io::Result<Option<Box<dyn ObjectFile>>>;
 
     fn create_object(&self, id: ObjectId) -> io::Result<Box<dyn ObjectFile>>;
+
+    /// The file of the log of shared writes, which is made if it is missing.
+    fn open_write_log(&self) -> io::Result<Box<dyn ObjectFile>>;
 
     /// Returns whether it existed.
     fn remove_object(&self, id: ObjectId) -> io::Result<bool>;
@@ -76,6 +86,11 @@ pub struct FileStat {
 /// An object's sparse file.
 pub trait ObjectFile: Send + Sync {
     fn stat(&self) -> io::Result<FileStat>;
+
+    /// Whether the file has lost its name, so that it will be gone once it is closed.
+    fn is_unlinked(&self) -> io::Result<bool> {
+        Ok(false)
+    }
 
     /// Fills `buffer`, or fails with `UnexpectedEof`.
     fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;

@@ -8,6 +8,8 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use super::Outstanding;
+
 /// Network threads that share one queue, so that a large server has no lock on all its requests.
 const CORES_PER_LANE: usize = 4;
 /// Enough requests at once to keep a disk's queue filled.
@@ -31,12 +33,17 @@ impl<T: Default> Lanes<T> {
         thread_local!(static CALLER: usize = CALLERS.fetch_add(1, Ordering::Relaxed));
         &self.0[CALLER.with(|caller| caller % self.0.len())]
     }
+
+    pub(super) fn all(&self) -> impl Iterator<Item = &Arc<T>> {
+        self.0.iter()
+    }
 }
 
 /// Its queues are bounded by the callers: each job belongs to a request that a target admitted.
 pub(crate) struct Pool {
     name: &'static str,
     lanes: Lanes<Lane>,
+    outstanding: Outstanding<()>,
 }
 
 #[derive(Default)]
@@ -54,11 +61,25 @@ struct Queue {
 
 impl Pool {
     pub(crate) fn new(name: &'static str) -> Self {
-        Self { name, lanes: Lanes::new() }
+        Self { name, lanes: Lanes::new(), outstanding: Outstanding::new() }
+    }
+
+    /// See [`Outstanding::tick`].
+    pub(crate) fn tick(&self) -> u32 {
+        self.outstanding.tick()
     }
 
     /// Runs `job` soon. If no thread can be had at all, it is dropped instead.
     pub(crate) fn spawn(&self, job: impl FnOnce() + Send + 'static) {
+        let entry = self.outstanding.add(());
+        self.spawn_transfer(move || {
+            job();
+            drop(entry);
+        });
+    }
+
+    /// As [`spawn`](Self::spawn), for a read or a write, which is watched as a transfer already.
+    pub(crate) fn spawn_transfer(&self, job: impl FnOnce() + Send + 'static) {
         if plait_host::is_simulated() {
             return drop(plait_host::offload(job));
         }

@@ -116,7 +116,7 @@ impl Quick {
 fn hand_over(mut queue: MutexGuard<'_, Queue>, pool: &Pool) {
     let waiting = std::mem::take(&mut queue.waiting);
     drop(queue);
-    waiting.into_iter().for_each(|work| pool.spawn(|| work()()));
+    waiting.into_iter().for_each(|work| pool.spawn_transfer(|| work()()));
 }
 
 /// Finds a thread for what waits in a lane that has no task.

@@ -1,7 +1,8 @@
-//! A target's directory: its label, and `objects/BUCKET/INO-GENERATION-COMPONENT-STRIPE` in hex.
+//! A target's directory: its label, its log of shared writes, and
+//! `objects/BUCKET/INO-GENERATION-COMPONENT-STRIPE` in hex.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Seek, SeekFrom};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -9,8 +10,8 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
 use plait_disk::{CacheId, Disk, Home, Mark, Purpose};
-use plait_proto::cluster::Space;
-use plait_proto::{Generation, Ino, ObjectId, StripeId};
+use plait_proto::cluster::{Backing, DiskId, Space};
+use plait_proto::{Generation, Ino, MAX_FILE_BYTES, ObjectId, StripeId};
 use rustix::fs::{AtFlags, Dir, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
@@ -22,6 +23,7 @@ use crate::Error;
 use crate::label::Label;
 
 const OBJECTS: &str = "objects";
+const WRITE_LOG: &str = "plait-writes";
 
 pub(crate) struct Store {
     path: PathBuf,
@@ -110,6 +112,12 @@ impl Volume for Store {
         &self.path
     }
 
+    fn backing(&self) -> Backing {
+        let device = self.objects.metadata().ok().map(|meta| meta.dev());
+        let disk = self.cache.boot.zip(device).map(|(boot, device)| DiskId { boot, device });
+        Backing { disk, max_object_bytes: max_file_bytes(&self.path) }
+    }
+
     fn set_label(&self, label: &Label) -> Result<(), Error> {
         Ok(self.at_home(|home| Ok(home.set_label(label))).map_err(Error::at(&self.path))??)
     }
@@ -128,6 +136,12 @@ impl Volume for Store {
 
     fn create_object(&self, id: ObjectId) -> io::Result<Box<dyn ObjectFile>> {
         Ok(self.open_with(id, OFlags::RDWR | OFlags::CREATE)?)
+    }
+
+    fn open_write_log(&self) -> io::Result<Box<dyn ObjectFile>> {
+        let flags = OFlags::RDWR | OFlags::CREATE | OFlags::CLOEXEC | OFlags::NOFOLLOW;
+        let fd = rustix::fs::open(self.path.join(WRITE_LOG), flags, Mode::RUSR | Mode::WUSR)?;
+        Ok(Box::new(SparseFile(fd.into(), None)))
     }
 
     fn remove_object(&self, id: ObjectId) -> io::Result<bool> {
@@ -160,6 +174,16 @@ impl Volume for Store {
     fn release(&self) {
         self.home.write().take();
     }
+}
+
+/// Linux has no call for this, but refuses to seek past it in any regular file, such as the label.
+fn max_file_bytes(dir: &Path) -> Option<u64> {
+    let mut entries = fs::read_dir(dir).ok()?.flatten();
+    let regular = entries.find(|entry| entry.file_type().is_ok_and(|kind| kind.is_file()))?;
+    let mut file = File::open(regular.path()).ok()?;
+    let raise =
+        |known: u64, bit: u32| file.seek(SeekFrom::Start(known | 1 << bit)).unwrap_or(known);
+    Some((0..=MAX_FILE_BYTES.ilog2()).rev().fold(0, raise)).filter(|bytes| *bytes > 0)
 }
 
 fn bucket_name(bucket: u8) -> String {

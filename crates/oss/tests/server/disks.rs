@@ -40,7 +40,17 @@ async fn a_full_target_says_so_and_recovers() {
     for n in 0..3 {
         session.write(object(1), n * MIB as u64, &data).await.unwrap();
     }
-    assert_eq!(session.write(object(2), 0, &data).await, Err(FsError::NoSpace));
+    // It is to be sent again until the MDS has had the chance to free some room.
+    let write = session.plan_write(object(2), 0, MIB);
+    let mut answer = session.call(&write, &data).await;
+    assert_eq!(answer, Err(FsError::Busy));
+    for _ in 0..100_000 {
+        answer = session.call(&write, &data).await;
+        if answer != Err(FsError::Busy) {
+            break;
+        }
+    }
+    assert_eq!(answer, Err(FsError::NoSpace));
     assert_eq!(session.stat(object(2), false).await.unwrap().visible_length, 0);
     rig.await_targets(|targets| targets[0].space.available_bytes == 0).await;
 

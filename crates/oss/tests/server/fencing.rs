@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use plait_proto::oss::Alteration::Cut;
-use plait_proto::oss::{Destroy, ObjectRef, Write};
+use plait_proto::oss::{Destroy, ObjectRef, Write, WriteMode};
 use plait_proto::{Epoch, FsError, Tag, TargetId};
 
 use crate::rig::{Rig, object, object_files};
@@ -99,4 +99,23 @@ async fn without_the_mds_it_serves_what_it_can_vouch_for_and_then_registers_agai
     rig.await_targets(|targets| targets[0].wire.is_some()).await;
     let later = rig.session(&server, &rig.key).await;
     assert_eq!(later.read(object(1), 0, 9).await.unwrap(), b"ab");
+}
+
+/// The first writer never got its answer, and sends its write again.
+#[tokio::test(flavor = "multi_thread")]
+async fn the_next_server_does_not_apply_a_shared_write_over_a_later_one() {
+    let rig = Rig::new().await;
+    let (dir, server, first) = rig.simple().await;
+    let second = rig.session(&server, &rig.key).await;
+    let shared = |write| Write { mode: WriteMode::Shared, ..write };
+    let unanswered = shared(first.plan_write(object(1), 0, 6));
+    first.call(&unanswered, b"aaaaaa").await.unwrap();
+    second.call(&shared(second.plan_write(object(1), 0, 2)), b"bb").await.unwrap();
+    server.stop().await.unwrap();
+
+    let server = rig.serve(&[&dir]).await;
+    let third = rig.session(&server, &rig.key).await;
+    third.call(&shared(third.plan_write(object(1), 4, 2)), b"cc").await.unwrap();
+    third.call(&unanswered, b"aaaaaa").await.unwrap();
+    assert_eq!(third.read(object(1), 0, 9).await.unwrap(), b"bbaacc");
 }

@@ -4,7 +4,7 @@ use std::fs;
 
 use plait_proto::mds::Heartbeat;
 use plait_proto::oss::Alteration::{Allocate, Cut, Punch};
-use plait_proto::oss::{Destroy, Extent, MAX_ITEMS, ObjectRef, ObjectStat, Write};
+use plait_proto::oss::{Destroy, Extent, MAX_ITEMS, ObjectRef, ObjectStat, Write, WriteMode};
 use plait_proto::{
     Call, FsError, MAX_FILE_BYTES, MAX_PAYLOAD_BYTES, StripeId, Tag, TargetId, Timestamp,
 };
@@ -63,11 +63,13 @@ async fn random_calls_agree_with_a_model_and_survive_a_restart() {
                 bytes.resize(bytes.len().max(end), 0);
                 bytes[start..end].copy_from_slice(&data);
                 *visible = if hidden { *visible } else { end.max(*visible) };
-                let write = Write { hidden, ..session.plan_write(target, offset, data.len()) };
+                let mode = if hidden { WriteMode::Hidden } else { WriteMode::Shared };
+                let write = Write { mode, ..session.plan_write(target, offset, data.len()) };
                 session.call(&write, &data).await
             }
             8 => {
-                bytes.truncate(start);
+                let takes_space = session.stat(target, false).await.unwrap().blocks > 0;
+                bytes.resize(if takes_space { start } else { start.min(bytes.len()) }, 0);
                 *visible = start.min(*visible);
                 session.alter(target, Cut(offset)).await
             }
@@ -157,6 +159,23 @@ async fn a_short_object_is_lost_and_not_a_hole() {
     let [file] = &object_files(&dir)[..] else { panic!("a lost object was made anew") };
     fs::write(file, "0123").unwrap();
     assert_eq!(session.read(ObjectRef { min_length: 8, ..object(1) }, 0, 8).await, Err(lost));
+}
+
+/// As a move finds them, which reads without a lease.
+#[tokio::test(flavor = "multi_thread")]
+async fn what_the_mds_has_cut_or_destroyed_is_not_lost() {
+    let rig = Rig::new().await;
+    let (_dir, _server, session) = rig.simple().await;
+    for ino in [1, 2] {
+        session.write(object(ino), 0, b"0123456789").await.unwrap();
+    }
+    session.alter(object(1), Cut(4)).await.unwrap();
+    let destroy = Destroy { pass: session.pass, target: TargetId(0), objects: vec![object(2).id] };
+    session.call(&destroy, &[]).await.unwrap();
+    for ino in [1, 2] {
+        let outdated = ObjectRef { min_length: 10, ..object(ino) };
+        assert_eq!(session.read(outdated, 0, 4).await, Err(FsError::Superseded));
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

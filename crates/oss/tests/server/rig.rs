@@ -11,7 +11,7 @@ use plait_oss::{Config, Error, Server};
 use plait_proto::cluster::{GetTargets, TargetInfo};
 use plait_proto::mds::{Attach, Detach, Seat};
 use plait_proto::oss::{
-    Alter, Alteration, Extent, ObjectRef, ObjectStat, Pass, Read, Seek, Stat, Write,
+    Alter, Alteration, Extent, ObjectRef, ObjectStat, Pass, Read, Seek, Stat, Write, WriteMode,
 };
 use plait_proto::{Call, FsId, FsResult, Generation, Ino, ObjectId, StripeId, Tag, TargetId};
 use tempfile::TempDir;
@@ -139,7 +139,7 @@ impl Rig {
 pub(crate) fn object(ino: u64) -> ObjectRef {
     let stripe = StripeId { component: 0, index: 0 };
     let id = ObjectId { ino: Ino(ino), generation: Generation(1), stripe };
-    ObjectRef { target: TargetId(0), id, min_length: 0 }
+    ObjectRef { target: TargetId(0), id, min_length: 0, must_exist: false }
 }
 
 /// The files of all objects in a target.
@@ -179,7 +179,14 @@ impl Session {
 
     pub(crate) fn plan_write(&self, object: ObjectRef, offset: u64, length: usize) -> Write {
         let extents = vec![Extent { offset, length: length as u32 }];
-        Write { pass: self.pass, tag: self.tag(), object, extents, time: None, hidden: false }
+        Write {
+            pass: self.pass,
+            tag: self.tag(),
+            object,
+            extents,
+            time: None,
+            mode: WriteMode::Exclusive,
+        }
     }
 
     pub(crate) async fn write(
