@@ -189,7 +189,7 @@ fn work_that_was_pending_at_the_backup_destroys_nothing() {
     });
     up_servers(&cluster);
     let repair = fsck(&cluster, &["--repair"], REPAIRED);
-    assert_has(&cluster.log("mds"), "fsck is about to treat Suspect");
+    assert_has(&cluster.log("mds"), "about to treat this: it may have lost changes");
     cluster.up();
     repair.expect(&["suspect /shrinking", "size /shrinking", "orphan_object"]);
     assert_holds(&shrinking, &data);

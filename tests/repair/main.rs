@@ -1,8 +1,12 @@
 //! `plait fsck`, `backup` and `restore`, with real processes.
 
 mod backups;
+mod blocks;
 mod busy;
+mod costs;
 mod editing;
+mod engine;
+mod flips;
 mod large;
 mod namespace;
 mod objects;
@@ -11,7 +15,7 @@ mod refusals;
 mod stuck;
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use plait_harness::{Builder, Cluster, eventually};
@@ -72,6 +76,13 @@ fn objects_of(cluster: &Cluster, target: usize, ino: u64) -> Vec<PathBuf> {
     let prefix = format!("{ino:x}-");
     let is_its = |file: &PathBuf| file.file_name().unwrap().to_str().unwrap().starts_with(&prefix);
     list(&bucket(cluster, target, ino)).into_iter().filter(is_its).collect()
+}
+
+/// The kinds of what `plait status` calls unhealthy.
+fn problems(cluster: &Cluster) -> Vec<String> {
+    let status = cluster.status();
+    let problems = status["problems"].as_array().unwrap().iter();
+    problems.map(|problem| problem["kind"].as_str().unwrap().to_owned()).collect()
 }
 
 /// The output of `plait fsck --json`.

@@ -2,12 +2,12 @@
 
 use std::io::ErrorKind;
 
-use fjall::{Database, KeyspaceCreateOptions, PersistMode};
 use plait_mds::backup::Item;
 use plait_proto::{Ino, Kind};
 use rustix::fs::{XattrFlags, setxattr};
 
 use crate::editing::{Items, edit, up_unchecked};
+use crate::engine::edit_tables;
 use crate::*;
 
 const ROOT: u64 = 1;
@@ -100,9 +100,8 @@ fn what_has_lost_its_name_or_its_inode_is_kept() {
         }
     });
     up_unchecked(&cluster);
-    assert!(
-        fs::read_dir(top.join("b")).and_then(|dir| dir.collect::<Result<Vec<_>, _>>()).is_err()
-    );
+    assert!(list(&top.join("b")).contains(&top.join("b/small")));
+    assert!(top.join("b/small").metadata().is_err());
     let all = format!(
         "entry_count /, link_count /, entry_count /a, link_count /a, entry_count /b, \
          unreachable, unreachable, missing_directory /a/void, \
@@ -142,9 +141,7 @@ fn a_record_that_cannot_be_read_costs_nothing_else() {
     ["file", "tagged"].iter().for_each(|name| fs::write(top.join(name), noise(1, MIB)).unwrap());
     setxattr(top.join("tagged"), "user.a", b"b", XattrFlags::empty()).unwrap();
     cluster.down();
-    {
-        let db = Database::builder(cluster.dir().join("mds/db")).open().unwrap();
-        let table = |name| db.keyspace(name, KeyspaceCreateOptions::default).unwrap();
+    edit_tables(&cluster, |table| {
         for ino in [dir, file] {
             table("inodes").insert([&b"i"[..], &ino.to_be_bytes()].concat(), b"\x01junk").unwrap();
         }
@@ -152,8 +149,7 @@ fn a_record_that_cannot_be_read_costs_nothing_else() {
         table("blobs").insert(xattr, b"\x01junk").unwrap();
         table("queues").insert([&b"g"[..], &[0; 16]].concat(), b"\x01junk").unwrap();
         table("server").insert(b"c\0", [&[1][..], &99u64.to_le_bytes()].concat()).unwrap();
-        db.persist(PersistMode::SyncAll).unwrap();
-    }
+    });
     cluster.up();
     let lasting = ["damaged_record /dir", "damaged_record /file", "damaged_record"];
     let all = [&lasting[..], &["file_count", "damaged_record /tagged"]].concat();
@@ -163,7 +159,14 @@ fn a_record_that_cannot_be_read_costs_nothing_else() {
     fsck(&cluster, &[], DAMAGED).expect(&lasting);
     assert_holds(&objects_of(&cluster, 0, file)[0], &noise(1, MIB));
 
+    assert_eq!(fs::remove_dir(top.join("dir")).unwrap_err().kind(), ErrorKind::DirectoryNotEmpty);
     let earlier = cluster.scratch().join("backup");
+    assert_has(&cluster.plait(["backup"]).arg(&earlier).output().stderr, "has as lost: 2");
+
+    // A record that is nobody's cannot be called lost.
+    cluster.down();
+    edit_tables(&cluster, |table| table("names").insert(b"n", b"\x01junk").unwrap());
+    cluster.up();
     fs::write(&earlier, b"PLAITBAK").unwrap();
     assert_has(&cluster.plait(["backup"]).arg(&earlier).fails(), "a stored record is damaged");
     assert_holds(&earlier, b"PLAITBAK");

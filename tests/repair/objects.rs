@@ -57,7 +57,7 @@ fn damaged_objects_are_named_and_no_repair_hides_a_loss() {
     assert_eq!(cluster.dir().join("oss0").join(cut["object"].as_str().unwrap()), object(&short));
     let text = cluster.plait(["fsck"]).output();
     assert_has(&text.stdout, "/dir/a\\n\\x1b[2J\\xff: objects/00/");
-    assert_has(&text.stdout, "damaged: 6 found; run `plait fsck --repair`");
+    assert_has(&text.stdout, "damaged: 6 found; run `plait fsck --repair` for 2 of them");
     assert_has(&text.stderr, "reading inodes: 7 of 7");
     assert_eq!(cluster.plait(["fsck", "-q"]).output().stderr, "");
     assert!(orphan.exists() && !top.join("lost+found").exists(), "a report changed something");
@@ -71,7 +71,7 @@ fn damaged_objects_are_named_and_no_repair_hides_a_loss() {
     let message = repair.about("orphan_object", NOBODYS)["message"].as_str().unwrap();
     let (_, now) = message.split_once("; it is now ").unwrap();
     assert_holds(&cluster.dir().join("oss1").join(now), &noise(2, 2 * MIB + 5));
-    assert_has(&cluster.log("mds"), &format!("about to rename ObjectId {{ ino: Ino({NOBODYS})"));
+    assert_has(&cluster.log("mds"), &format!("about to rename object-{NOBODYS}-"));
     assert_holds(&long, &[&data[..], b"more"].concat());
     assert_holds(&whole, &data);
     for file in [&gone, &short] {
@@ -234,4 +234,22 @@ fn a_lost_target_is_replaced_by_an_empty_one() {
     [kept, new].iter().for_each(|path| assert_holds(path, &data));
     cluster.settle();
     fsck(&cluster, &[], CLEAN);
+}
+
+#[test]
+fn a_missing_object_is_unhealthy_and_gets_advice_that_helps() {
+    let cluster = cluster().oss(1).start();
+    let file = cluster.mount(0).join("file");
+    fs::write(&file, noise(1, MIB)).unwrap();
+    cluster.settle();
+    fs::remove_file(&objects_of(&cluster, 0, ino(&file))[0]).unwrap();
+    let text = cluster.plait(["fsck"]).output().stdout;
+    assert_has(&text, "put the object back, or remove the file");
+    assert!(!text.contains("--repair"), "{text}");
+    cluster.down();
+    cluster.up();
+    assert_eq!(problems(&cluster), ["damaged"]);
+    fs::remove_file(file).unwrap();
+    fsck(&cluster, &[], CLEAN);
+    assert!(problems(&cluster).is_empty());
 }

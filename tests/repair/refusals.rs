@@ -57,7 +57,7 @@ fn a_bad_backup_leaves_nothing_to_serve() {
     let bytes = fs::read(&good).unwrap();
     let mut flipped = bytes.clone();
     flipped[bytes.len() - 1000] ^= 1;
-    let newer = b"PLAITBAK\x02\0\0\0";
+    let newer = b"PLAITBAK\x03\0\0\0";
     let with_head = |change: fn(&mut Head)| {
         let mut items = Items::read(&good);
         change(items.head());

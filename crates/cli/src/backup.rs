@@ -80,12 +80,22 @@ fn write_file(path: &Path, config: &Config) -> Result<(Head, u64)> {
     })?;
     partial.as_file().sync_all()?;
     let mut items = Decoder::new(BufReader::new(partial.reopen()?))?;
-    let count = |inodes, item: Result<_, _>| {
-        item.map(|item| inodes + u64::from(matches!(item, Item::Inode { .. })))
-    };
-    let inodes = items.try_fold(0, count)?;
+    let (mut inodes, mut lost) = (0, 0);
+    for item in &mut items {
+        match item? {
+            Item::Inode { .. } => inodes += 1,
+            Item::Lost { .. } => lost += 1,
+            _ => {}
+        }
+    }
     partial.persist(&path).map_err(|failed| failed.error)?;
     File::open(dir)?.sync_all()?;
+    if lost > 0 {
+        output::note(format!(
+            "damaged records, which the backup has as lost: {lost}; keep the earlier backups, and \
+             run `plait fsck`"
+        ));
+    }
     Ok((items.head(), inodes))
 }
 

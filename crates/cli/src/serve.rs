@@ -107,7 +107,8 @@ macro_rules! serve {
             () = $daemon.stop_requested() => return $daemon.finish(),
         };
         publish(&exporter, &server);
-        tracing::info!(addresses = ?server.addresses(), concat!("the ", $what, " is ready"));
+        let addresses = Vec::from_iter(server.addresses().iter().map(ToString::to_string)).join(",");
+        tracing::info!(%addresses, concat!("the ", $what, " is ready"));
         daemon::announce_ready();
         let failure = tokio::select! {
             error = server.failed() => Some(error),

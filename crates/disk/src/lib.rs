@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 pub use crate::mark::{CacheId, Mark};
 
 /// The format of everything in a server's directory. The MDS upgrades a store of an earlier one.
-/// A target is the same in all formats so far.
+/// A target has needed no upgrade so far.
 pub const FORMAT_VERSION: u32 = 2;
 
 const LABEL: &str = "plait-label";

@@ -10,7 +10,7 @@ use plait_proto::{Call, FsError, FsId, FsResult};
 use tokio::sync::{Mutex, Semaphore, SemaphorePermit, mpsc};
 
 use crate::records::{self, Key, Record};
-use crate::store::{Store, StoreError, StoreResult};
+use crate::store::{Store, StoreResult};
 
 /// Each keeps the engine from dropping what has changed since its snapshot.
 const MAX_BACKUPS: usize = 8;
@@ -49,10 +49,7 @@ pub(crate) async fn read_aside<T: Send + 'static>(
 ) -> FsResult<T> {
     plait_host::offload(read).await.map_err(|_| FsError::Busy)?.map_err(|error| {
         tracing::error!("{error}");
-        match error {
-            StoreError::Damaged(_) | StoreError::TooNew(..) => FsError::Corrupt,
-            _ => FsError::Disk,
-        }
+        if error.is_damage() { FsError::Corrupt } else { FsError::Disk }
     })
 }
 
@@ -67,6 +64,10 @@ impl<R: Record> Raw<'_, R> {
     pub(crate) fn parse_key(&self) -> Option<R::Key> {
         let mut rest = self.key.get(1..)?;
         R::Key::read(&mut rest).filter(|_| rest.is_empty())
+    }
+
+    pub(crate) fn is_lost(&self) -> bool {
+        self.value == records::LOST
     }
 
     pub(crate) fn parse(&self) -> StoreResult<(R::Key, R)> {

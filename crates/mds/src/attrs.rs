@@ -21,7 +21,7 @@ const MAX_XATTR_TOTAL_BYTES: u32 = 256 << 10;
 /// `listxattr` can return.
 const NAME_WEIGHT: usize = 4;
 
-fn xattr_cost(name: &[u8], value: &[u8]) -> u32 {
+pub(crate) fn xattr_cost(name: &[u8], value: &[u8]) -> u32 {
     (NAME_WEIGHT * (name.len() + 1) + value.len()) as u32
 }
 

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 
 use crate::leases::Need;
 use crate::objects::Job;
-use crate::records::{InlineData, Inode, Phase, Suspicion};
+use crate::records::{Inode, Phase, Suspicion};
 use crate::request::{Context, Step, Stop};
 use crate::shards::ROUND;
 use crate::state::{Mds, State};
@@ -141,16 +141,15 @@ impl Context<'_> {
         }
         if !commit.extents.is_empty() {
             self.mds.room.check()?;
-            let (mut data, mut rest) = (self.tables.inline_data(&inode.attr)?, payload);
+            let (mut writes, mut rest) = (Vec::new(), payload);
             for extent in &commit.extents {
                 let split = rest.split_at_checked(extent.length as usize);
                 let fits = extent.end() <= INLINE_BYTES.min(commit.size);
                 let (bytes, after) = split.filter(|_| fits).ok_or(FsError::BadMessage)?;
-                data.resize(data.len().max(extent.end() as usize), 0);
-                data[extent.offset as usize..extent.end() as usize].copy_from_slice(bytes);
+                writes.push((extent.offset as usize, bytes));
                 rest = after;
             }
-            txn.put(&commit.ino, &InlineData(data));
+            self.tables.write_inline(txn, &inode.attr, &writes)?;
         }
         let file = inode.attr.file().ok_or(FsError::Invalid)?;
         let layout = file.layout.clone();
@@ -199,11 +198,9 @@ impl Context<'_> {
             }
             objects.reserved = objects.reserved.min(size);
             inode.must_cut = true;
-        } else if size == 0 {
-            txn.delete::<InlineData>(&ino);
-        } else if size < data.len() as u64 {
+        } else if size == 0 || size < data.len() as u64 {
             data.truncate(size as usize);
-            txn.put(&ino, &InlineData(data));
+            self.tables.set_inline(txn, ino, inode.attr.size, data)?;
         }
         if size == 0 {
             inode.suspicion = Suspicion::None;

@@ -8,12 +8,15 @@ mod announce;
 mod attrs;
 pub mod backup;
 mod changes;
+mod churn;
+mod damage;
 mod data;
 mod deferral;
 mod fsck;
 #[doc(hidden)]
 pub mod fuzzing;
 mod gauges;
+mod inline;
 mod leases;
 mod locks;
 mod losses;
@@ -29,6 +32,7 @@ mod quota;
 mod reclaim;
 mod records;
 mod request;
+mod salvage;
 mod schema;
 mod series;
 mod service;
@@ -64,8 +68,8 @@ use crate::records::{Count, Inode};
 use crate::sessions::Sessions;
 use crate::shards::Shards;
 use crate::state::{Mds, ReadMostly, Room};
-use crate::store::Store;
 pub use crate::store::{Batch, Engine, KeyRange, Scan, StoreError, StoreResult, Table, Value};
+use crate::store::{LastRun, Store};
 use crate::tables::{ROLLED_BACK, Tables, Txn};
 use crate::targets::Targets;
 
@@ -178,11 +182,13 @@ fn open(config: &Config) -> Result<Storage, Error> {
     if let Some(wanted) = config.fs.filter(|wanted| *wanted != fs) {
         return Err(Error::OtherFilesystem { dir: config.dir.clone(), found: fs, wanted });
     }
-    if home.mark().map_err(StoreError::from)? == Mark::Troubled {
-        store::rewrite_journals(&config.dir).map_err(StoreError::from)?;
-    }
-    let store = Store::open(&config.dir, config.tuning.cache_bytes / 2).map_err(Error::from);
-    let store = noting_trouble(&home, store)?;
+    let last_run = match home.mark().map_err(StoreError::from)? {
+        Mark::Troubled => LastRun::Failed,
+        mark @ Mark::Serving(_) if !mark.means_loss(home.cache()) => LastRun::Killed,
+        _ => LastRun::Ended,
+    };
+    let store = Store::open(&config.dir, config.tuning.cache_bytes / 2, last_run);
+    let store = noting_trouble(&home, store.map_err(Error::from))?;
     if home.format()? < FORMAT_VERSION {
         home.set_label(&Label { fs })?;
     }
@@ -192,7 +198,10 @@ fn open(config: &Config) -> Result<Storage, Error> {
 
 /// The kernel reports a failed write once, perhaps to this start, and the next must know of it.
 fn noting_trouble<T>(disk: &dyn Disk, result: Result<T, Error>) -> Result<T, Error> {
-    if let Err(Error::Store(StoreError::Io(_)) | Error::Unusable(FsError::Disk)) = result {
+    if let Err(
+        Error::Store(StoreError::Io(_) | StoreError::Halted) | Error::Unusable(FsError::Disk),
+    ) = result
+    {
         drop(disk.set_mark(Mark::Troubled));
     }
     result
@@ -208,9 +217,9 @@ fn load(
     store.disk = Some(disk.clone());
     backup::raise_ids_at_first_start(&store)?;
     let tables = Tables::open(fs, store)?;
-    let root = tables.read::<Inode>(&Ino::ROOT).ok().flatten();
-    let root_plan = root.and_then(|root| Some(root.attr.dir()?.default_layout.clone()));
-    let root_plan = root_plan.ok_or_else(|| StoreError::Damaged("of the root".into()))?;
+    // A root that has been lost is for fsck to make again.
+    let root = records::legible(tables.store.read::<Inode>(&Ino::ROOT))?.flatten();
+    let root_plan = root.and_then(|root| root.attr.dir()?.default_layout.clone());
     let room = Room::default();
     room.set(disk.space().map_err(StoreError::from)?);
     let now = Instant::now();

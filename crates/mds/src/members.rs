@@ -237,6 +237,7 @@ impl Mds {
             clients: clients.take_while(fits).collect(),
             client_count: sessions.all.len() as u64,
             suspects,
+            damage: self.tables.damage().unwrap_or(1),
             restored: self.tables.refuses_mounts() == Ok(true),
         }
     }

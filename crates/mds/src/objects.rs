@@ -19,7 +19,7 @@ use plait_proto::oss::{
 use plait_proto::{Attr, FsError, FsResult, Generation, Ino, ObjectSize, Objects, Stamp, Stripe};
 use rustc_hash::FxHashMap;
 
-use crate::records::{Garbage, InlineData, Phase};
+use crate::records::{Garbage, Phase};
 use crate::state::Mds;
 use crate::tables::Txn;
 
@@ -311,7 +311,7 @@ impl Mds {
                 .sizes
                 .insert(stripe.id, ObjectSize { durable_bytes: length, blocks: stat.blocks });
             txn.delete::<Garbage>(&(ino, generation));
-            txn.delete::<InlineData>(&ino);
+            self.tables.set_inline(&mut txn, ino, length, Vec::new())?;
         }
         Ok((objects, txn))
     }

@@ -7,8 +7,9 @@ use plait_proto::mds::{Found, GetXattr, List, ListNames, Listing, NameList};
 use plait_proto::{Attr, Cookie, Entry, FsError, FsResult, Ino, Lease, Name};
 use serde_bytes::ByteBuf;
 
+use crate::damage::{Named, lost_xattrs};
 use crate::objects::PollKind;
-use crate::records::{Dirent, Inode, Phase, Xattr};
+use crate::records::{Dirent, Phase, Xattr};
 use crate::request::{Context, Step, Stop, unless_abandoned};
 use crate::state::Mds;
 use crate::store::StoreResult;
@@ -21,7 +22,7 @@ const REDIAL: std::time::Duration = std::time::Duration::from_millis(20);
 /// See [`Mds::poll_size`].
 const MAX_POLLS: usize = 4;
 
-type Listed = StoreResult<((Ino, Cookie), Dirent)>;
+type Names = Box<dyn Iterator<Item = StoreResult<((Ino, Cookie), Dirent)>>>;
 
 /// Who knows a file's size and times.
 enum Authority {
@@ -35,24 +36,38 @@ impl Context<'_> {
     /// Also says what lease the asker had on the child before.
     fn lookup(&mut self, place: &Place) -> Step<(Option<Lease>, Found)> {
         let dir = self.directory(place.dir)?;
-        let child = self.child(place)?;
-        let held = child.as_ref().and_then(|child| self.own_lease(child.attr.ino));
-        let child = child.map(|child| self.entry(child)).transpose()?;
+        let child = self.named(place)?;
+        let held = child.as_ref().and_then(|child| self.own_lease(child.attr().ino));
+        let child = child.map(|child| self.entry_of(child)).transpose()?;
         Ok((held, Found { dir: self.entry(dir)?, child }))
     }
 
-    fn names(&self, call: &List, entries: u64) -> impl Iterator<Item = Listed> + use<> {
-        // An emptied directory is full of tombstones, which a scan would step over one by one.
-        let names = (entries > 0).then(|| {
-            let from = (call.dir, Cookie(call.after.0.saturating_add(1)));
-            self.tables.store.range::<Dirent, _, _>(&call.dir, &from)
-        });
-        names.into_iter().flatten()
+    /// As they are now, while the directory is locked.
+    fn names(&mut self, &List { dir, after, .. }: &List, entries: u64) -> FsResult<Names> {
+        let (tables, churn) = (self.tables, &mut self.shards.of(dir).churn);
+        // A client takes a name that a page lacks for absent.
+        tables.check_names(dir)?;
+        if entries == 0 {
+            return Ok(Box::new(std::iter::empty()));
+        }
+        if churn.wants(dir, entries) {
+            let cookies = tables.store.keys::<Dirent, _>(&dir).map(|key| Ok(key?.1));
+            churn.keep(dir, tables.alarm.check(cookies.collect())?);
+        }
+        let Some(cookies) = churn.after(dir, after) else {
+            let from = (dir, Cookie(after.0.saturating_add(1)));
+            return Ok(Box::new(tables.store.range::<Dirent, _, _>(&dir, &from)));
+        };
+        let (cookies, snapshot) = (Vec::from_iter(cookies), tables.store.snapshot());
+        Ok(Box::new(cookies.into_iter().filter_map(move |cookie| {
+            let found = snapshot.read(&(dir, cookie)).transpose()?;
+            Some(found.map(|dirent| ((dir, cookie), dirent)))
+        })))
     }
 
     pub(crate) fn list_names(&mut self, ListNames(call): &ListNames) -> Step<NameList> {
         let entries = self.directory(call.dir)?.attr.dir().map_or(0, |body| body.entries);
-        let mut scan = self.names(call, entries);
+        let mut scan = self.names(call, entries)?;
         self.shards.release();
         let page = scan.by_ref().take(PAGE_ENTRIES);
         let page = page.map(|item| item.map(|(_, Dirent { name, ino, kind })| (name, ino, kind)));
@@ -65,36 +80,39 @@ impl Context<'_> {
     pub(crate) fn list(&mut self, call: &List) -> Step<Listing> {
         let dir = self.directory(call.dir)?;
         let entries = dir.attr.dir().map_or(0, |body| body.entries);
-        let names = self.names(call, entries);
+        let names = self.names(call, entries)?;
         let dir = self.entry(dir)?;
         self.shards.release();
         let (mut children, mut bytes) = (Vec::with_capacity(PAGE_ENTRIES.min(entries as usize)), 0);
         for item in names {
             let (key, dirent) = self.tables.alarm.check(item)?;
             let Some((name, child)) = self.listed(key, dirent)? else { continue };
-            bytes += name.as_bytes().len() + child.attr.weight();
+            bytes += name.as_bytes().len() + child.attr().weight();
             if children.len() == PAGE_ENTRIES || (bytes > PAGE_BYTES && !children.is_empty()) {
                 return Ok(Listing { dir, children, complete: false });
             }
-            children.push((name, self.entry(child)?));
+            children.push((name, self.entry_of(child)?));
             self.shards.release();
         }
         Ok(Listing { dir, children, complete: true })
     }
 
     /// If the inode has been unlinked and deleted since the scan began, what has its place now.
-    fn listed(&mut self, key: (Ino, Cookie), mut dirent: Dirent) -> Step<Option<(Name, Inode)>> {
+    fn listed(&mut self, key: (Ino, Cookie), mut dirent: Dirent) -> Step<Option<(Name, Named)>> {
         loop {
             match self.inode(dirent.ino) {
                 Err(FsError::Stale) => self.shards.release(),
-                found => return Ok(Some((dirent.name, found?))),
+                Err(FsError::Corrupt) => break,
+                found => return Ok(Some((dirent.name, Named::Sound(found?)))),
             }
             match self.tables.read::<Dirent>(&key)? {
-                Some(now) if now.ino == dirent.ino => return Err(FsError::Stale.into()),
+                Some(now) if now.ino == dirent.ino => break,
                 Some(now) => dirent = now,
                 None => return Ok(None),
             }
         }
+        let stand_in = self.tables.stand_in(&dirent)?;
+        Ok(Some((dirent.name, stand_in)))
     }
 
     pub(crate) fn get_xattr(&mut self, call: &GetXattr) -> Step<ByteBuf> {
@@ -103,6 +121,10 @@ impl Context<'_> {
         }
         self.reach(call.ino)?;
         let found = self.tables.read(&(call.ino, call.name.to_vec()))?;
+        if found.is_none() {
+            // This fails if the inode has lost some.
+            self.tables.read::<Xattr>(&lost_xattrs(call.ino))?;
+        }
         Ok(found.map(|Xattr(value)| value.into()).ok_or(FsError::NoAttribute)?)
     }
 
@@ -161,7 +183,8 @@ impl Mds {
         // If the data has changed since the grant, the grant was recalled, and the client drops both.
         let newly_leased = |child: &&Entry| child.grant.is_some() && held.is_none() && !bare;
         let data = match found.child.as_ref().filter(newly_leased) {
-            Some(child) => self.tables.inline_data(&child.attr)?,
+            // Damaged data fails the read that asks for it. The name must still be removable.
+            Some(child) => self.tables.inline_data(&child.attr).unwrap_or_default(),
             None => Vec::new(),
         };
         Ok((found, data))

@@ -15,7 +15,7 @@ use tokio::time::sleep;
 
 pub(crate) use self::garbage::{GarbageQueue, keep_destroying};
 use crate::objects::{Job, Stats};
-use crate::records::{InlineData, Inode, Phase, Suspicion, Xattr};
+use crate::records::{Inode, Phase, Suspicion};
 use crate::shards::ROUND;
 use crate::state::{Mds, State};
 use crate::tables::{Backlog, Txn};
@@ -49,13 +49,13 @@ impl State<'_> {
                 let inode = self.inode(ino)?;
                 self.abandon_objects(txn, &inode)?;
             }
-            (Some(_), None) if attr.size > 0 => txn.delete::<InlineData>(&ino),
+            (Some(_), None) if attr.size > 0 => {
+                self.tables.set_inline(txn, ino, attr.size, Vec::new())?;
+            }
             _ => {}
         }
         if attr.xattr_bytes > 0 {
-            for key in self.tables.store.keys::<Xattr, _>(&ino) {
-                txn.delete::<Xattr>(&self.tables.alarm.check(key)?);
-            }
+            self.tables.delete_xattrs(txn, ino)?;
         }
         self.shards.of(ino).blocked.remove(&ino);
         txn.delete_inode(ino);

@@ -18,6 +18,9 @@ use crate::schema::{Stored, inodes, server};
 use crate::settings::Setting;
 use crate::store::{Batch, Scan, Store, StoreError, StoreResult, Table};
 
+/// The value of a record that was in a damaged block. No record has the version 0.
+pub(crate) const LOST: &[u8] = &[0];
+
 pub(crate) trait Record: Sized {
     const TABLE: Table;
     const LETTER: u8;
@@ -49,8 +52,10 @@ macro_rules! number_keys {
 
 pub(crate) struct Slot(pub u16);
 pub(crate) struct Counter(pub u8);
+#[derive(Clone, Copy)]
+pub(crate) struct Piece(pub u8);
 number_keys!(Ino(u64), Cookie(u64), Generation(u64), SessionId(u64), TargetId(u32));
-number_keys!(Slot(u16), Counter(u8));
+number_keys!(Slot(u16), Counter(u8), Piece(u8));
 
 impl Key for () {
     fn write(&self, _: &mut Vec<u8>) {}
@@ -110,6 +115,7 @@ records! {
     Inode: Inodes, b'i', Ino, inodes::Inode;
     Dirent: Names, b'n', (Ino, Cookie), inodes::Dirent;
     InlineData: Blobs, b'd', Ino, ByteBuf;
+    Patch: Blobs, b'e', (Ino, Piece), ByteBuf;
     Xattr: Blobs, b'x', (Ino, Vec<u8>), ByteBuf;
     Orphan: Queues, b'o', Ino, ();
     Unsettled: Queues, b'u', Ino, ();
@@ -133,6 +139,13 @@ pub(crate) struct Inode {
     pub suspicion: Suspicion,
     /// Made by `O_TMPFILE`, and never linked since.
     pub awaits_name: bool,
+}
+
+impl Inode {
+    /// Whether it belongs among the [`Orphan`]s, the [`Unsettled`] and the [`Suspect`]s.
+    pub(crate) fn lists(&self) -> [bool; 3] {
+        [self.attr.nlink == 0, self.phase != Phase::Settled, self.suspicion != Suspicion::None]
+    }
 }
 
 /// Whether a server may have lost changes to an inode, and who knows.
@@ -180,8 +193,11 @@ impl<'a> DirentView<'a> {
     }
 }
 
-#[derive(Default)]
+/// See [`inline`](crate::inline).
 pub(crate) struct InlineData(pub Vec<u8>);
+
+/// What one piece of a small file has now, whatever its [`InlineData`] says.
+pub(crate) struct Patch(pub Vec<u8>);
 
 pub(crate) struct Xattr(pub Vec<u8>);
 
@@ -223,7 +239,7 @@ pub(crate) struct Target {
     pub tenure: Stamp,
 }
 
-fn key_of<R: Record>(key: &impl Key) -> Vec<u8> {
+pub(crate) fn key_of<R: Record>(key: &impl Key) -> Vec<u8> {
     let mut bytes = Vec::with_capacity(24);
     bytes.push(R::LETTER);
     key.write(&mut bytes);
@@ -279,6 +295,11 @@ pub(crate) fn put<R: Record>(batch: &mut Batch, key: &R::Key, record: &R) -> Sto
     Ok(())
 }
 
+/// The entry of a batch that marks a record as [`LOST`].
+pub(crate) fn lost<R: Record>(key: &R::Key) -> (Table, Vec<u8>, Option<Vec<u8>>) {
+    (R::TABLE, key_of::<R>(key), Some(LOST.to_vec()))
+}
+
 pub(crate) fn delete<R: Record>(batch: &mut Batch, key: &R::Key) {
     batch.push((R::TABLE, key_of::<R>(key), None));
 }
@@ -287,6 +308,10 @@ impl Store {
     pub(crate) fn read<R: Record>(&self, key: &R::Key) -> StoreResult<Option<R>> {
         let key = key_of::<R>(key);
         self.get(R::TABLE, &key)?.map(|value| decode(&key, &value)).transpose()
+    }
+
+    pub(crate) fn is_lost<R: Record>(&self, key: &R::Key) -> StoreResult<bool> {
+        Ok(self.get(R::TABLE, &key_of::<R>(key))?.as_deref() == Some(LOST))
     }
 
     /// The records whose keys begin with `prefix`, from the key `from` on.

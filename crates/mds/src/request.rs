@@ -15,6 +15,7 @@ use plait_proto::quota::{Account, Usage};
 use plait_proto::{Entry, FsError, FsResult, Ino, Lease, SessionId, Timestamp};
 use tokio::sync::oneshot;
 
+use crate::damage::Named;
 use crate::leases::{Blocked, Claim, Need};
 use crate::objects::Job;
 use crate::records::{Inode, Phase};
@@ -262,10 +263,7 @@ impl Context<'_> {
 
     /// The directory must have been reached.
     pub(crate) fn child(&mut self, place: &Place) -> Step<Option<Inode>> {
-        let dirent = self.tables.dirent(place)?.filter(|dirent| dirent.name == place.name);
-        let Some(dirent) = dirent else { return Ok(None) };
-        self.reach(dirent.ino)?;
-        Ok(Some(self.inode(dirent.ino)?))
+        Ok(self.named(place)?.map(Named::into_inode))
     }
 
     /// The number of the one inode that this request makes: the same at each attempt.

@@ -10,6 +10,7 @@ use parking_lot::{Mutex, MutexGuard};
 use plait_proto::{FileBody, Ino};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
+use crate::churn::Churn;
 use crate::leases::{Action, Budget, Leases, LeasesOf};
 use crate::moves::Block;
 use crate::records::Inode;
@@ -37,6 +38,7 @@ pub(crate) struct Shard {
     pub last_unsettling: u64,
     /// Counts Exclusive leases asked for and granted, under any of which a file may have shrunk.
     pub exclusive_grants: u64,
+    pub churn: Churn,
     allotments: LruCache<Ino, Allotment, FxBuildHasher>,
 }
 
@@ -61,6 +63,7 @@ impl Shards {
             blocked: FxHashMap::default(),
             last_unsettling: position,
             exclusive_grants: 0,
+            churn: Churn::default(),
             allotments: LruCache::with_hasher(ALLOTMENTS / SHARDS, FxBuildHasher),
         };
         Self((0..SHARDS).map(|_| Mutex::new(shard()).into()).collect())

@@ -251,9 +251,17 @@ impl State<'_> {
         for ino in txn.existing() {
             let cached = self.shards.of(ino).cache.peek(&ino).map(|inode| Charge::of(&inode.attr));
             let stored = || self.inode(ino).map(|inode| Charge::of(&inode.attr));
-            txn.charged.push((ino, cached.map_or_else(stored, Ok)?));
+            match cached.map_or_else(stored, Ok) {
+                Ok(charge) => txn.charged.push((ino, charge)),
+                Err(error) => self.tables.unlink_stand_in(&mut txn, ino, error)?,
+            }
         }
+        let [added, removed] = txn.names();
         let (result, inodes, deleted) = self.tables.append(txn, finish)?;
+        added.into_iter().for_each(|(dir, cookie)| self.shards.of(dir).churn.added(dir, cookie));
+        for (dir, cookie) in removed {
+            self.shards.of(dir).churn.removed(dir, cookie);
+        }
         for ino in deleted {
             self.shards.of(ino).cache.remove(&ino);
         }

@@ -1,19 +1,33 @@
 //! Byte keys and atomic batches, on an engine: fjall, or the simulation's.
 
+mod audit;
 mod ballast;
+mod journal;
+mod loss;
 mod lsm;
+mod mending;
+mod quarantine;
+mod sst;
+#[cfg(test)]
+mod tests;
+mod witness;
 
 use std::io;
 use std::ops::{Bound, Deref};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use plait_disk::{Disk, FORMAT_VERSION, Mark};
 
-use self::lsm::{DATABASE, Lsm};
-pub(crate) use self::lsm::{decode_count, rewrite_journals};
+pub(crate) use self::loss::Loss;
+use self::lsm::Lsm;
+use self::mending::Mending;
+pub(crate) use self::witness::decode_count;
+
+const DATABASE: &str = "db";
+const NEW_CACHE_BYTES: u64 = 1 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
@@ -28,7 +42,16 @@ pub enum StoreError {
          {found}; check its disk, and restore it"
     )]
     RolledBack { known: u64, found: u64 },
-    #[error("the record {0} is damaged; check the disk, and restore the metadata store")]
+    #[error(
+        "the metadata store cannot be served: {} {cause}; check its disk, and restore it",
+        file.display()
+    )]
+    Unsound { file: PathBuf, cause: String },
+    #[error("a read of the metadata store met a damaged block; check its disk, and try again")]
+    BadBlock,
+    #[error("the metadata store failed, and takes no more changes; check its disk")]
+    Halted,
+    #[error("the record {0} is damaged; check the disk, and run `plait fsck`")]
     Damaged(String),
     #[error("the record {0} has version {1}, which is newer than this plait; upgrade plait")]
     TooNew(String, u8),
@@ -40,10 +63,32 @@ pub enum StoreError {
     Exhausted,
 }
 
+impl StoreError {
+    /// Whether it is about some records only, so that the store can go on being used.
+    pub(crate) fn is_damage(&self) -> bool {
+        matches!(self, Self::Damaged(_) | Self::TooNew(..) | Self::BadBlock)
+    }
+}
+
 pub type StoreResult<T> = Result<T, StoreError>;
 
+fn unsound(file: &Path, cause: impl Into<String>) -> StoreError {
+    StoreError::Unsound { file: file.to_owned(), cause: cause.into() }
+}
+
+/// How the last server of a store ended, which decides what the end of its journal may look like.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LastRun {
+    /// It stopped, or its machine did. Only what it had synced is sure to be there.
+    Ended,
+    /// All that it had written is in the kernel's cache, if not on disk.
+    Killed,
+    /// Its disk failed a write.
+    Failed,
+}
+
 /// Kept apart so that records which are rewritten all the time do not churn the others.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Table {
     Inodes,
     Names,
@@ -54,6 +99,17 @@ pub enum Table {
 
 impl Table {
     pub const COUNT: usize = 5;
+    const ALL: [Self; Self::COUNT] =
+        [Self::Inodes, Self::Names, Self::Blobs, Self::Queues, Self::Server];
+
+    fn name(self) -> &'static str {
+        ["inodes", "names", "blobs", "queues", "server"][self as usize]
+    }
+
+    /// fjall numbers its keyspaces from 1, as they are made.
+    fn keyspace(self) -> u64 {
+        self as u64 + 1
+    }
 }
 
 pub struct Value(fjall::Slice);
@@ -98,6 +154,11 @@ pub trait Engine: Send + Sync + 'static {
     fn shrink(&self) -> StoreResult<()> {
         Ok(())
     }
+
+    /// Reads all that is on disk, and turns damaged blocks into lost records. That voids snapshots.
+    fn scrub(&self) -> StoreResult<()> {
+        Ok(())
+    }
 }
 
 pub(crate) struct Store {
@@ -113,12 +174,14 @@ pub(crate) struct Store {
 
 impl Store {
     pub(crate) fn create(dir: &Path) -> StoreResult<Self> {
-        std::fs::create_dir(dir.join(DATABASE))?;
-        Self::open(dir, 1 << 20)
+        let lsm = Lsm::create(dir, NEW_CACHE_BYTES)?;
+        Ok(Self::on(Box::new(Mending::new(lsm, Some((dir, NEW_CACHE_BYTES))))))
     }
 
-    pub(crate) fn open(dir: &Path, cache_bytes: u64) -> StoreResult<Self> {
-        Ok(Self::on(Box::new(Lsm::open(dir, cache_bytes)?)))
+    /// A store that is refused is left as it was.
+    pub(crate) fn open(dir: &Path, cache_bytes: u64, last_run: LastRun) -> StoreResult<Self> {
+        let lsm = Lsm::open(dir, cache_bytes, last_run, None)?;
+        Ok(Self::on(Box::new(Mending::new(lsm, Some((dir, cache_bytes))))))
     }
 
     pub(crate) fn on(engine: Box<dyn Engine>) -> Self {
@@ -155,6 +218,10 @@ impl Store {
 
     pub(crate) fn shrink(&self) -> StoreResult<()> {
         self.engine.shrink()
+    }
+
+    pub(crate) fn scrub(&self) -> StoreResult<()> {
+        self.engine.scrub()
     }
 
     /// Stands for all that has been written so far.

@@ -9,15 +9,12 @@ use parking_lot::Mutex;
 use plait_host::{Instant, Watch};
 use plait_proto::change::Place;
 use plait_proto::quota::{Account, Ownership, Regime, Usage};
-use plait_proto::{Attr, FsError, FsId, FsResult, Ino, SessionId, Stamp};
+use plait_proto::{Cookie, FsError, FsId, FsResult, Ino, SessionId, Stamp};
 use rustc_hash::FxBuildHasher;
 use tokio::sync::Notify;
 
 use crate::quota::{Book, Charge, Recharge};
-use crate::records::{
-    self, Count, Counter, Dirent, InlineData, Inode, Orphan, Phase, Record, Suspect, Suspicion,
-    Unsettled,
-};
+use crate::records::{self, Count, Counter, Dirent, Inode, Orphan, Record, Suspect, Unsettled};
 use crate::series::{Allotment, Ids, Series};
 use crate::settings::Setting;
 use crate::store::{Batch, Store, StoreError, StoreResult};
@@ -45,7 +42,7 @@ impl Alarm {
                 return FsError::NoSpace;
             }
             tracing::error!("{error}");
-            if let StoreError::Damaged(_) | StoreError::TooNew(..) = error {
+            if error.is_damage() {
                 return FsError::Corrupt;
             }
             self.raised.store(true, SeqCst);
@@ -110,7 +107,7 @@ impl Txn {
     }
 
     pub(crate) fn update(&mut self, inode: Inode) {
-        self.inodes.retain(|earlier| earlier.attr.ino != inode.attr.ino);
+        self.forget(inode.attr.ino);
         self.inodes.push(inode);
     }
 
@@ -130,8 +127,22 @@ impl Txn {
     }
 
     pub(crate) fn delete_inode(&mut self, ino: Ino) {
-        self.inodes.retain(|earlier| earlier.attr.ino != ino);
+        self.forget(ino);
         self.deleted.push(ino);
+    }
+
+    /// Leaves the inode as it is.
+    pub(crate) fn forget(&mut self, ino: Ino) {
+        self.inodes.retain(|earlier| earlier.attr.ino != ino);
+    }
+
+    /// The names that it sets, and those that it deletes.
+    pub(crate) fn names(&self) -> [Vec<(Ino, Cookie)>; 2] {
+        let mut names = [Vec::new(), Vec::new()];
+        for (_, key, value) in self.batch.iter().filter(|(table, ..)| *table == Dirent::TABLE) {
+            names[usize::from(value.is_none())].extend(records::decode_key::<Dirent>(key));
+        }
+        names
     }
 
     /// The inodes that it changes or deletes, and does not make.
@@ -278,15 +289,10 @@ impl Tables {
 
     /// The entry that has this name's cookie, which in theory may be another name's.
     pub(crate) fn dirent(&self, place: &Place) -> FsResult<Option<Dirent>> {
-        self.read(&(place.dir, place.name.cookie(self.fs)))
-    }
-
-    /// The data that the MDS has of a file: none once it has objects.
-    pub(crate) fn inline_data(&self, attr: &Attr) -> FsResult<Vec<u8>> {
-        if attr.size == 0 || attr.file().is_none_or(|file| file.objects.is_some()) {
-            return Ok(Vec::new());
+        match self.read(&(place.dir, place.name.cookie(self.fs)))? {
+            None => self.check_names(place.dir).map(|()| None),
+            found => Ok(found),
         }
-        Ok(self.read::<InlineData>(&attr.ino)?.unwrap_or_default().0)
     }
 
     /// For one that changes no inode, under the ledger's lock.
@@ -312,12 +318,7 @@ impl Tables {
         let recharges = txn.recharges();
         let (inodes, deleted) = (std::mem::take(&mut txn.inodes), std::mem::take(&mut txn.deleted));
         let states = || {
-            let live = inodes.iter().map(|Inode { attr, phase, suspicion, .. }| {
-                (
-                    attr.ino,
-                    [attr.nlink == 0, *phase != Phase::Settled, *suspicion != Suspicion::None],
-                )
-            });
+            let live = inodes.iter().map(|inode| (inode.attr.ino, inode.lists()));
             live.chain(deleted.iter().map(|ino| (*ino, [false; 3])))
         };
         // With room for the count of files, a total, an outcome, and an entry on a list.

@@ -44,6 +44,8 @@ pub struct Totals {
     pub files_in_use: u64,
     pub findings: u64,
     pub repaired: u64,
+    /// Findings that no repair can mend.
+    pub unmendable: u64,
     /// Targets that did not answer.
     pub unchecked: Vec<TargetId>,
     /// The store was restored, and still refuses mounts.
@@ -195,6 +197,130 @@ pub enum Problem {
         bytes: Mismatch,
         files: Mismatch,
     },
+    /// It was in a damaged block of the store.
+    Lost(Part),
+    /// The store has damage that its next start will refuse it for.
+    UnsoundStore {
+        cause: String,
+    },
+}
+
+/// What the MDS stores of an inode.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Part {
+    Inode,
+    /// Some of a directory's.
+    Names,
+    /// That of a small file.
+    Data,
+    /// Some of them.
+    Xattrs,
+}
+
+impl Problem {
+    /// Its kind, as JSON gives it, and a message. `name` says what to call an object.
+    pub fn describe(&self, name: fn(ObjectId) -> String) -> (&'static str, String) {
+        let at =
+            |target: &TargetId, object: &ObjectId| format!("{} on target {target}", name(*object));
+        let wrong = |what, Mismatch { recorded, found }: &Mismatch| {
+            format!("{what} is {recorded}, and should be {found}")
+        };
+        match self {
+            Self::OrphanObject { target, object, length } => (
+                "orphan_object",
+                format!("{} has {length} bytes, and belongs to no file", at(target, object)),
+            ),
+            Self::UnrecordedObject { target, object, length } => (
+                "unrecorded_object",
+                format!("{} has {length} bytes that the file does not know of", at(target, object)),
+            ),
+            Self::MissingObject { target, object, length } => (
+                "missing_object",
+                format!("{} is missing, and had {length} bytes", at(target, object)),
+            ),
+            Self::ShortObject { target, object, length: Mismatch { recorded, found }, .. } => (
+                "short_object",
+                format!("{} has {found} bytes, and had {recorded}", at(target, object)),
+            ),
+            Self::UnreadableObject { target, object } => (
+                "unreadable_object",
+                format!("{} cannot be opened; its server's log says why", at(target, object)),
+            ),
+            Self::StrayFiles { target, bucket, count } => (
+                "stray_files",
+                format!(
+                    "objects/{bucket:02x} on target {target} has entries that are no objects: {count}"
+                ),
+            ),
+            Self::Size(size) => ("size", wrong("the size", size)),
+            Self::StrayData { length } => {
+                ("stray_data", format!("the MDS has {length} bytes that belong to no small file"))
+            }
+            Self::Suspect => ("suspect", "it may have lost changes that were not synced".into()),
+            Self::LinkCount(count) => ("link_count", wrong("the link count", count)),
+            Self::EntryCount(count) => ("entry_count", wrong("the count of entries", count)),
+            Self::Parent(parent) => ("parent", wrong("the inode of `..`", parent)),
+            Self::FileCount(count) => ("file_count", wrong("the count of all inodes", count)),
+            Self::Usage { owner, bytes, files } => (
+                "usage",
+                format!(
+                    "quotas count {} bytes in {} files for user {}, group {} and project {}, and should count {} in {}",
+                    bytes.recorded,
+                    files.recorded,
+                    owner.uid,
+                    owner.gid,
+                    owner.project,
+                    bytes.found,
+                    files.found
+                ),
+            ),
+            Self::DanglingName => ("dangling_name", "the name leads to no inode".into()),
+            Self::ExtraName => {
+                ("extra_name", "it is a directory's second name, or is not in a directory".into())
+            }
+            Self::Nameless { .. } => ("unreachable", "no name leads to it".into()),
+            Self::Loop => ("unreachable", "the directory lies within itself".into()),
+            Self::MissingDirectory { entries, .. } => (
+                "missing_directory",
+                format!("the directory has lost its inode; names in it: {entries}"),
+            ),
+            Self::DamagedRecord { key } => {
+                ("damaged_record", format!("the record {} cannot be read", key.escape_ascii()))
+            }
+            Self::Lost(part) => {
+                let part = match part {
+                    Part::Inode => "its inode",
+                    Part::Names => "some of the names in it",
+                    Part::Data => "its data",
+                    Part::Xattrs => "some of its extended attributes",
+                };
+                ("damaged_record", format!("a damaged block of the metadata store held {part}"))
+            }
+            Self::UnsoundStore { cause } => ("damaged_store", cause.clone()),
+        }
+    }
+
+    /// Whether something that was stored cannot be read.
+    pub fn is_loss(&self) -> bool {
+        matches!(
+            self,
+            Self::MissingObject { .. }
+                | Self::ShortObject { .. }
+                | Self::UnreadableObject { .. }
+                | Self::DamagedRecord { .. }
+                | Self::Lost(_)
+                | Self::UnsoundStore { .. }
+        )
+    }
+
+    /// Whether a repair can do anything about it.
+    pub fn is_mendable(&self) -> bool {
+        match self {
+            Self::Lost(Part::Inode | Part::Names) => true,
+            Self::StrayFiles { .. } => false,
+            other => !other.is_loss(),
+        }
+    }
 }
 
 /// What became of a finding.

@@ -202,6 +202,8 @@ pub struct Status {
     pub client_count: u64,
     /// Inodes that may have lost changes.
     pub suspects: u64,
+    /// Findings of lost data that stand: those of the last check, and records lost since.
+    pub damage: u64,
     /// Mounts are refused, because the store was restored and has not been repaired.
     pub restored: bool,
 }

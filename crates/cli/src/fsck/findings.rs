@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use plait_proto::admin::{Finding, Mismatch, Problem, Remedy};
+use plait_proto::admin::{Finding, Mismatch, Part, Problem, Remedy};
 use plait_proto::{ObjectId, TargetId};
 use serde::Serialize;
 
@@ -76,76 +76,6 @@ fn figures(problem: &Problem) -> Figures {
     }
 }
 
-fn describe(problem: &Problem) -> (&'static str, String) {
-    let at =
-        |target: &TargetId, object: &ObjectId| format!("{} on target {target}", file_of(*object));
-    let wrong = |what, Mismatch { recorded, found }: &Mismatch| {
-        format!("{what} is {recorded}, and should be {found}")
-    };
-    match problem {
-        Problem::OrphanObject { target, object, length } => (
-            "orphan_object",
-            format!("{} has {length} bytes, and belongs to no file", at(target, object)),
-        ),
-        Problem::UnrecordedObject { target, object, length } => (
-            "unrecorded_object",
-            format!("{} has {length} bytes that the file does not know of", at(target, object)),
-        ),
-        Problem::MissingObject { target, object, length } => {
-            ("missing_object", format!("{} is missing, and had {length} bytes", at(target, object)))
-        }
-        Problem::ShortObject { target, object, length: Mismatch { recorded, found }, .. } => (
-            "short_object",
-            format!("{} has {found} bytes, and had {recorded}", at(target, object)),
-        ),
-        Problem::UnreadableObject { target, object } => (
-            "unreadable_object",
-            format!("{} cannot be opened; its server's log says why", at(target, object)),
-        ),
-        Problem::StrayFiles { target, bucket, count } => (
-            "stray_files",
-            format!(
-                "objects/{bucket:02x} on target {target} has entries that are no objects: {count}"
-            ),
-        ),
-        Problem::Size(size) => ("size", wrong("the size", size)),
-        Problem::StrayData { length } => {
-            ("stray_data", format!("the MDS has {length} bytes that belong to no small file"))
-        }
-        Problem::Suspect => ("suspect", "it may have lost changes that were not synced".into()),
-        Problem::LinkCount(count) => ("link_count", wrong("the link count", count)),
-        Problem::EntryCount(count) => ("entry_count", wrong("the count of entries", count)),
-        Problem::Parent(parent) => ("parent", wrong("the inode of `..`", parent)),
-        Problem::FileCount(count) => ("file_count", wrong("the count of all inodes", count)),
-        Problem::Usage { owner, bytes, files } => (
-            "usage",
-            format!(
-                "quotas count {} bytes in {} files for user {}, group {} and project {}, and should count {} in {}",
-                bytes.recorded,
-                files.recorded,
-                owner.uid,
-                owner.gid,
-                owner.project,
-                bytes.found,
-                files.found
-            ),
-        ),
-        Problem::DanglingName => ("dangling_name", "the name leads to no inode".into()),
-        Problem::ExtraName => {
-            ("extra_name", "it is a directory's second name, or is not in a directory".into())
-        }
-        Problem::Nameless { .. } => ("unreachable", "no name leads to it".into()),
-        Problem::Loop => ("unreachable", "the directory lies within itself".into()),
-        Problem::MissingDirectory { entries, .. } => (
-            "missing_directory",
-            format!("the directory has lost its inode; names in it: {entries}"),
-        ),
-        Problem::DamagedRecord { key } => {
-            ("damaged_record", format!("the record {} cannot be read", key.escape_ascii()))
-        }
-    }
-}
-
 /// For what `--repair` cannot mend.
 fn advice(problem: &Problem) -> String {
     String::from(match problem {
@@ -162,14 +92,17 @@ fn advice(problem: &Problem) -> String {
             "that part reads as EIO; put the object back, or remove the file"
         }
         Problem::StrayFiles { .. } => "move them away",
-        Problem::DamagedRecord { .. } => "check the disk, and restore the metadata",
+        Problem::DamagedRecord { .. } => "check the disk; remove the file, or restore the metadata",
+        Problem::Lost(Part::Data) => "it reads as EIO; remove the file",
+        Problem::Lost(Part::Xattrs) => "they read as EIO; copy what it holds, and remove it",
+        Problem::UnsoundStore { .. } => "take a backup now, while the MDS still runs",
         _ => "check the disk",
     })
 }
 
 impl From<Finding> for Report {
     fn from(Finding { ino, paths, problem, remedy }: Finding) -> Self {
-        let (kind, mut message) = describe(&problem);
+        let (kind, mut message) = problem.describe(file_of);
         let saved_as = match &remedy {
             Remedy::Saved(to) | Remedy::Adopted(to, _) => Some(path(to)),
             _ => None,
@@ -178,7 +111,8 @@ impl From<Finding> for Report {
             message += &format!("; it is now {}", file_of(object));
         }
         let (remedy, outcome) = match remedy {
-            Remedy::Reported => ("reported", String::new()),
+            Remedy::Reported if problem.is_mendable() => ("reported", String::new()),
+            Remedy::Reported => ("reported", format!(" ({})", advice(&problem))),
             Remedy::Repaired if problem == Problem::Suspect => {
                 ("repaired", " (acknowledged)".into())
             }

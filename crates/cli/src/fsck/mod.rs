@@ -17,6 +17,7 @@ use crate::config::Config;
 use crate::output::{self, Outcome};
 use crate::{daemon, keys, units};
 
+const BY_HAND: &str = "do what each line says, and check again";
 const REPAIRED: u8 = 3;
 const DAMAGED: u8 = 4;
 const INCOMPLETE: u8 = 5;
@@ -100,8 +101,17 @@ pub(crate) fn run(args: &Args, config: &Config) -> Result<()> {
 }
 
 fn summary(totals: &Totals, repair: bool) -> String {
-    let Totals { inodes, names, objects, files_in_use, findings, repaired, unchecked, restored } =
-        totals;
+    let Totals {
+        inodes,
+        names,
+        objects,
+        files_in_use,
+        findings,
+        repaired,
+        unchecked,
+        restored,
+        unmendable,
+    } = totals;
     let mut text = format!("checked inodes: {inodes}, names: {names}, objects: {objects}\n");
     if *files_in_use > 0 {
         text += &format!("files being written, which were not checked in full: {files_in_use}\n");
@@ -117,7 +127,16 @@ fn summary(totals: &Totals, repair: bool) -> String {
         Verdict::Clean => "clean\n".to_owned(),
         Verdict::Repaired => format!("repaired: {counts}\n"),
         Verdict::Damaged if repair => format!("damaged: {counts}\n"),
-        Verdict::Damaged => format!("damaged: {findings} found; run `plait fsck --repair`\n"),
+        Verdict::Damaged if *unmendable == 0 => {
+            format!("damaged: {findings} found; run `plait fsck --repair`\n")
+        }
+        Verdict::Damaged if unmendable == findings => {
+            format!("damaged: {findings} found, which no repair can mend; {BY_HAND}\n")
+        }
+        Verdict::Damaged => format!(
+            "damaged: {findings} found; run `plait fsck --repair` for {} of them; for the others, {BY_HAND}\n",
+            findings - unmendable
+        ),
         Verdict::Incomplete => format!("incomplete: {counts}; check again with every target up\n"),
     }
 }

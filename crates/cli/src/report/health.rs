@@ -22,6 +22,7 @@ enum Kind {
     Recovering,
     MdsNearlyFull,
     SuspectFiles,
+    Damaged,
     NoTargets,
     TargetDown,
     TargetStalled,
@@ -60,6 +61,14 @@ pub(super) fn problems(status: &Status) -> Vec<Problem> {
             format!(
                 "suspect files: {}; a server may have lost changes to them; see `plait fsck`",
                 status.suspects
+            ),
+        ),
+        (
+            status.damage > 0,
+            Kind::Damaged,
+            format!(
+                "findings of lost data: {}; run `plait fsck`, do what it says, and run it again",
+                status.damage
             ),
         ),
         (
@@ -144,6 +153,7 @@ mod tests {
             clients: Vec::new(),
             client_count: 0,
             suspects: 0,
+            damage: 0,
             restored: false,
         };
         change(&mut status);

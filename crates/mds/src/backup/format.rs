@@ -5,6 +5,7 @@
 
 use std::io::{self, Read};
 
+use plait_proto::admin::Part;
 use plait_proto::change::{MAX_XATTR_NAME_BYTES, MAX_XATTR_VALUE_BYTES};
 use plait_proto::cluster::{MAX_TARGETS, Space};
 use plait_proto::codec::{self, CodecError, MAX_MESSAGE_BYTES};
@@ -19,7 +20,8 @@ use crate::schema::{self, Stored};
 use crate::settings::Setting;
 
 const MAGIC: &[u8; 8] = b"PLAITBAK";
-pub const VERSION: u32 = 1;
+/// Version 2 has added [`Item::Lost`].
+pub const VERSION: u32 = 2;
 
 #[derive(Debug, thiserror::Error)]
 pub enum FormatError {
@@ -91,6 +93,11 @@ pub enum Item {
     End,
     /// These come before the end.
     Setting(Setting),
+    /// Comes among the items of its kind, in place of those that the store could not read.
+    Lost {
+        ino: Ino,
+        part: Part,
+    },
 }
 
 impl Serialize for Item {
@@ -111,10 +118,10 @@ impl Item {
         match self {
             Self::Head(_) => 0,
             Self::Target { .. } => 1,
-            Self::Inode { .. } => 2,
-            Self::Name { .. } => 3,
-            Self::Data { .. } => 4,
-            Self::Xattr { .. } => 5,
+            Self::Inode { .. } | Self::Lost { part: Part::Inode, .. } => 2,
+            Self::Name { .. } | Self::Lost { part: Part::Names, .. } => 3,
+            Self::Data { .. } | Self::Lost { part: Part::Data, .. } => 4,
+            Self::Xattr { .. } | Self::Lost { part: Part::Xattrs, .. } => 5,
             Self::Setting(_) => 6,
             Self::End => 7,
         }
@@ -128,6 +135,7 @@ impl Item {
             Self::Setting(setting) => setting.is_within_limits(),
             Self::Target { id, .. } => id.0 < MAX_TARGETS,
             Self::Inode { attr, .. } => valid(&attr.ino) && attr.size <= MAX_FILE_BYTES,
+            Self::Lost { ino, .. } => valid(ino),
             Self::Name { dir, ino, .. } => valid(dir) && valid(ino),
             Self::Data { ino, bytes } => valid(ino) && bytes.len() as u64 <= INLINE_BYTES,
             Self::Xattr { ino, name, value } => {
@@ -197,7 +205,7 @@ impl<R: Read> Decoder<R> {
             codec::checksum([&preamble[..12]]).to_le_bytes() == *sum,
             u32::from_le_bytes(*version),
         ) {
-            (true, VERSION) => {}
+            (true, 1..=VERSION) => {}
             (true, newer @ 1..) => return Err(FormatError::TooNew(newer)),
             _ => return Err(FormatError::Damaged { at: 8, cause: "the version is wrong" }),
         }

@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use plait_net::Connection;
-use plait_proto::admin::BackupPage;
-use plait_proto::{FsError, FsResult, Timestamp};
+use plait_proto::admin::{BackupPage, Part};
+use plait_proto::{FsError, FsResult, INLINE_BYTES, Ino, Timestamp};
 
 pub use self::format::{Condition, Decoder, Encoder, FormatError, Head, Item, VERSION};
 pub(crate) use self::ids::raise_ids_at_first_start;
@@ -18,11 +18,12 @@ pub use self::restore::{RestoreError, restore};
 use crate::admin::{Pager, read_aside};
 use crate::records::{
     self, Count, Counter, Dirent, InlineData, Inode, Phase, Record, Suspicion, Target, Xattr,
+    legible,
 };
 use crate::series::Series;
 pub use crate::settings::Setting;
 use crate::state::Mds;
-use crate::store::Store;
+use crate::store::{Store, StoreResult};
 
 /// Sent in one call. An item can take a page over this, so pages are cut again to be sent.
 const PAGE_BYTES: usize = 512 << 10;
@@ -32,6 +33,9 @@ impl Mds {
     /// as garbage that may be in use a moment later.
     pub(crate) async fn backup(&self, caller: &Connection) -> FsResult<()> {
         let _turn = self.turns.to_back_up()?;
+        // Damage that cannot be mended is the best reason to try for a backup.
+        let live = self.tables.store.clone();
+        drop(read_aside(move || live.scrub()).await);
         let (store, _) = self.tables.snapshot();
         let (fs, taken) = (self.tables.fs, now());
         let counters = store.clone();
@@ -48,27 +52,23 @@ impl Mds {
         });
         let mut stream = Stream { caller, store, encoder: Encoder::default() };
         stream.encoder.push(&Item::Head(head.await?))?;
-        let target = |id, Target { uuid, host, addresses, space, tenure }| Item::Target {
-            id,
-            uuid,
-            host,
-            addresses,
-            space,
-            tenure,
+        let target = |_: &_, id, Target { uuid, host, addresses, space, tenure }| {
+            Ok(Item::Target { id, uuid, host, addresses, space, tenure })
         };
-        stream.table(target).await?;
-        stream.table(|_, inode| inode_item(inode)).await?;
-        stream
-            .table(|(dir, _), Dirent { name, ino, kind }| Item::Name { dir, name, ino, kind })
-            .await?;
-        stream.table(|ino, InlineData(bytes)| Item::Data { ino, bytes: bytes.into() }).await?;
-        let xattr = |(ino, name): (_, Vec<u8>), Xattr(value)| Item::Xattr {
-            ino,
-            name: name.into(),
-            value: value.into(),
+        stream.table(target, |_| None).await?;
+        stream.table(|_, _, inode| Ok(inode_item(inode)), |ino| Some((ino, Part::Inode))).await?;
+        let name =
+            |_: &_, (dir, _), Dirent { name, ino, kind }| Ok(Item::Name { dir, name, ino, kind });
+        stream.table(name, |(dir, _)| Some((dir, Part::Names))).await?;
+        let data = |store: &Store, ino, whole: InlineData| {
+            Ok(Item::Data { ino, bytes: store.patched(ino, whole, INLINE_BYTES)?.into() })
         };
-        stream.table(xattr).await?;
-        stream.table(|_, setting| Item::Setting(setting)).await?;
+        stream.table(data, |ino| Some((ino, Part::Data))).await?;
+        let xattr = |_: &_, (ino, name): (_, Vec<u8>), Xattr(value)| {
+            Ok(Item::Xattr { ino, name: name.into(), value: value.into() })
+        };
+        stream.table(xattr, |(ino, _)| Some((ino, Part::Xattrs))).await?;
+        stream.table(|_, _, setting| Ok(Item::Setting(setting)), |_| None).await?;
         stream.encoder.push(&Item::End)?;
         stream.send().await
     }
@@ -95,12 +95,22 @@ struct Stream<'a> {
 }
 
 impl Stream<'_> {
-    async fn table<R: Record + 'static>(&mut self, item: fn(R::Key, R) -> Item) -> FsResult<()> {
+    /// `owner` says whose loss a record is that cannot be read. Without one, the backup fails.
+    async fn table<R: Record + 'static>(
+        &mut self,
+        item: fn(&Store, R::Key, R) -> StoreResult<Item>,
+        owner: fn(R::Key) -> Option<(Ino, Part)>,
+    ) -> FsResult<()> {
         let mut pager = Pager::<R>::new(&self.store);
         while pager.has_more() {
+            let store = self.store.clone();
             let page = pager.page(std::mem::take(&mut self.encoder), move |encoder, raw| {
-                let (key, record) = raw.parse()?;
-                encoder.push(&item(key, record)).map_err(|_| records::damaged(raw.key))?;
+                let item =
+                    legible(raw.parse().and_then(|(key, record)| item(&store, key, record)))?;
+                let lost =
+                    || raw.parse_key().and_then(owner).map(|(ino, part)| Item::Lost { ino, part });
+                let pushed = item.or_else(lost).and_then(|item| encoder.push(&item).ok());
+                pushed.ok_or_else(|| records::damaged(raw.key))?;
                 Ok(encoder.pending_bytes() < PAGE_BYTES)
             });
             self.encoder = page.await?;

@@ -6,18 +6,19 @@ use std::io::Read;
 use std::path::Path;
 
 use plait_disk::{Disk, FORMAT_VERSION, Home, HomeError, Mark, Purpose};
+use plait_proto::admin::Part;
 use plait_proto::quota::{Ownership, Usage};
 use plait_proto::{Ino, Stamp};
 
 use super::{Condition, Decoder, FormatError, Head, Item, gate, ids, now};
-use crate::Label;
 use crate::records::{
     self, Count, Dirent, InlineData, Inode, Phase, Record, Suspect, Suspicion, Target, Unsettled,
-    Xattr,
+    Xattr, legible,
 };
 use crate::store::{Batch, Store, StoreError, StoreResult};
 use crate::tables::FILES;
 use crate::upgrade::FORMAT;
+use crate::{Label, damage};
 
 const BATCH_BYTES: usize = 1 << 20;
 
@@ -87,6 +88,7 @@ fn fill(backup: Decoder<impl Read>, dir: &Path) -> Result<u64, RestoreError> {
         batch: Batch::new(),
         batch_bytes: 0,
         files: 0,
+        lost: 0,
         usage: BTreeMap::new(),
         unlinked: BTreeSet::new(),
     };
@@ -101,8 +103,10 @@ fn fill(backup: Decoder<impl Read>, dir: &Path) -> Result<u64, RestoreError> {
     for (owner, usage) in std::mem::take(&mut loader.usage) {
         loader.put(&owner, &usage)?;
     }
+    damage::add(&loader.store, &mut loader.batch, loader.lost)?;
     loader.flush()?;
-    if loader.store.read::<Inode>(&Ino::ROOT)?.is_none_or(|root| root.attr.dir().is_none()) {
+    let root = legible(loader.store.read::<Inode>(&Ino::ROOT))?;
+    if root.is_some_and(|root| root.is_none_or(|root| root.attr.dir().is_none())) {
         return Err(RestoreError::NoRoot);
     }
     loader.store.sync()?;
@@ -118,6 +122,7 @@ struct Loader {
     batch: Batch,
     batch_bytes: usize,
     files: u64,
+    lost: u64,
     usage: BTreeMap<Ownership, Usage>,
     /// Inodes that had no name. Restored, they would be deleted with their objects, though one
     /// made by `O_TMPFILE` may have got a name since.
@@ -166,8 +171,15 @@ impl Loader {
             Item::Name { dir, name, ino, kind } => {
                 self.put(&(dir, name.cookie(self.head.fs)), &Dirent { name, ino, kind })
             }
-            Item::Data { ino, .. } | Item::Xattr { ino, .. } if self.unlinked.contains(&ino) => {
+            Item::Data { ino, .. } | Item::Xattr { ino, .. } | Item::Lost { ino, .. }
+                if self.unlinked.contains(&ino) =>
+            {
                 Ok(())
+            }
+            Item::Lost { ino, part } => {
+                self.lost += 1;
+                self.files += u64::from(part == Part::Inode);
+                self.store.write(vec![damage::mark(ino, part)])
             }
             Item::Data { ino, bytes } => self.put(&ino, &InlineData(bytes.into_vec())),
             Item::Xattr { ino, name, value } => {

@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use plait_proto::admin::{Mismatch, Problem};
+use plait_proto::admin::{Mismatch, Part, Problem};
 use plait_proto::quota::{Ownership, Usage};
 use plait_proto::{Attr, Cookie, Ino};
 
@@ -80,16 +80,23 @@ impl Census {
         }
     }
 
-    pub(super) fn add_damaged_inode(&mut self, key: &[u8], ino: Option<Ino>) {
-        self.dirs.extend(ino.map(|ino| (ino, Dir { stored: Stored::Damaged, ..Dir::default() })));
-        self.damaged.push(Clue::damaged(ino, key));
+    pub(super) fn add_damaged_inode(&mut self, clue: Clue) {
+        self.dirs
+            .extend(clue.ino.map(|ino| (ino, Dir { stored: Stored::Damaged, ..Dir::default() })));
+        self.damaged.push(clue);
     }
 
-    pub(super) fn add_damaged_name(&mut self, key: &[u8], dir: Option<Ino>) {
-        if let Some(dir) = dir.and_then(|dir| self.dirs.get_mut(&dir)) {
-            (dir.entries, dir.vague) = (dir.entries + 1, true);
+    pub(super) fn add_damaged_name(&mut self, clue: Clue) {
+        if let Some(dir) = clue.ino.and_then(|dir| self.dirs.get_mut(&dir)) {
+            dir.entries += u64::from(clue.problem != Problem::Lost(Part::Names));
+            dir.vague = true;
         }
-        self.damaged.push(Clue::damaged(dir, key));
+        self.damaged.push(clue);
+    }
+
+    /// The inodes and names that are lost. What follows from that shows once they are given up.
+    pub(super) fn losses(&self) -> Vec<Clue> {
+        self.damaged.iter().filter(|clue| clue.problem.is_mendable()).cloned().collect()
     }
 
     fn find_file(&self, ino: Ino) -> Option<usize> {
@@ -126,6 +133,7 @@ impl Census {
     }
 
     pub(super) fn finish(&mut self) {
+        self.dirs.entry(Ino::ROOT).or_default();
         // Some lead to missing directories, which were not known yet.
         std::mem::take(&mut self.dangling).into_iter().for_each(|link| self.attach(link));
         for ino in Vec::from_iter(self.dirs.keys().copied()) {

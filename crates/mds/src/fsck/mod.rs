@@ -17,16 +17,16 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use plait_host::Instant;
 use plait_net::Connection;
-use plait_proto::admin::{Finding, Fsck, FsckNews, Problem, Progress, Remedy, Stage, Totals};
+use plait_proto::admin::{Finding, Fsck, FsckNews, Part, Problem, Progress, Remedy, Stage, Totals};
 use plait_proto::quota::Usage;
-use plait_proto::{Attr, FsError, FsResult, Ino, Stamp, TargetId};
+use plait_proto::{Attr, FsError, FsResult, INLINE_BYTES, Ino, ObjectId, Stamp, TargetId};
 use tokio::time::sleep;
 
 use self::census::{Census, Link, mismatch};
-use crate::admin::{Pager, read_aside};
+use crate::admin::{Pager, Raw, read_aside};
 use crate::records::{Dirent, Garbage, InlineData, Inode, Phase, Record, Suspect, Xattr, legible};
 use crate::state::Mds;
-use crate::store::Store;
+use crate::store::{Store, StoreError};
 
 const TICK: Duration = Duration::from_millis(100);
 const MAX_PATIENCE: Duration = Duration::from_secs(3600);
@@ -60,6 +60,11 @@ impl Seen {
     }
 }
 
+/// What an object is called in the log, and in lost+found.
+fn object_name(ObjectId { ino, generation, stripe }: ObjectId) -> String {
+    format!("object-{ino}-{generation}-{}-{}", stripe.component, stripe.index)
+}
+
 fn is_settled(inode: &Inode) -> bool {
     inode.phase == Phase::Settled && !inode.must_cut
 }
@@ -69,8 +74,17 @@ impl Clue {
         Self { ino: ino.into(), problem, links: Vec::new(), seen: None }
     }
 
-    fn damaged(ino: Option<Ino>, key: &[u8]) -> Self {
-        Self::new(ino, Problem::DamagedRecord { key: key[..key.len().min(64)].to_vec().into() })
+    fn message(&self) -> String {
+        self.problem.describe(object_name).1
+    }
+
+    /// For a record that cannot be read, and is this part of this inode, if of any.
+    fn damaged<R: Record>(owner: Option<(Ino, Part)>, raw: &Raw<R>) -> Self {
+        let key = raw.key[..raw.key.len().min(64)].to_vec().into();
+        match owner {
+            Some((ino, part)) if raw.is_lost() => Self::new(ino, Problem::Lost(part)),
+            _ => Self::new(owner.map(|(ino, _)| ino), Problem::DamagedRecord { key }),
+        }
     }
 }
 
@@ -82,6 +96,8 @@ struct Check<'a> {
     census: Arc<Census>,
     clues: Vec<Clue>,
     totals: Totals,
+    /// Findings of lost data that have not been repaired.
+    losses: u64,
     /// A file still has data past its size, which a later repair can take in.
     unextended: bool,
     /// Targets that have failed to answer, and are not asked again.
@@ -108,7 +124,13 @@ impl Mds {
             sleep(TICK).await;
         };
         let down = self.await_calm(caller, call.patience).await?;
-        let (snapshot, files) = self.tables.snapshot();
+        let store = self.tables.store.clone();
+        let unsound = read_aside(move || match store.scrub() {
+            Err(error @ StoreError::Unsound { .. }) => Ok(Some(error.to_string())),
+            scrubbed => scrubbed.map(|()| None),
+        });
+        let unsound = unsound.await?.map(|cause| Clue::new(None, Problem::UnsoundStore { cause }));
+        let (snapshot, mut files) = self.tables.snapshot();
         let mut check = Check {
             mds: self,
             caller,
@@ -117,18 +139,31 @@ impl Mds {
             census: Arc::default(),
             clues: Vec::new(),
             totals: Totals::default(),
+            losses: 0,
             unextended: false,
             unchecked: Mutex::new(down),
         };
-        check.names(files).await?;
+        check.note(Vec::from_iter(unsound)).await?;
+        let mut clues = check.names(files).await?;
+        let losses = check.census.losses();
+        if call.repair && !losses.is_empty() {
+            check.note(losses).await?;
+            check.conclude().await?;
+            (check.snapshot, files) = self.tables.snapshot();
+            clues = check.names(files).await?;
+        }
+        check.note(clues).await?;
         check.small_files().await?;
-        check.decodable::<Xattr>(|(ino, _)| Some(ino)).await?;
+        check.decodable::<Xattr>(|(ino, _)| Some((ino, Part::Xattrs))).await?;
         check.decodable::<Garbage>(|_| None).await?;
         check.suspects().await?;
         check.files().await?;
         check.objects().await?;
         check.conclude().await?;
         let unchecked = Vec::from_iter(check.unchecked.into_inner());
+        let standing = if unchecked.is_empty() { 0 } else { self.tables.damage()? };
+        self.tables.set_damage(check.losses.max(standing))?;
+        self.sync().await?;
         let skipped = check.totals.files_in_use > 0 || check.unextended;
         if call.repair && unchecked.is_empty() && !skipped {
             self.admit_mounts().await?;
@@ -175,14 +210,18 @@ impl Mds {
 }
 
 impl Check<'_> {
-    async fn names(&mut self, recorded_files: u64) -> FsResult<()> {
+    /// Takes the census, and returns what it shows.
+    async fn names(&mut self, recorded_files: u64) -> FsResult<Vec<Clue>> {
         let mut census = Census::default();
         let mut inodes = Pager::<Inode>::new(&self.snapshot);
         while inodes.has_more() {
             let page = inodes.page(census, |census, raw| {
                 match raw.parse() {
                     Ok((ino, inode)) => census.add_inode(ino, &inode.attr),
-                    Err(_) => census.add_damaged_inode(raw.key, raw.parse_key()),
+                    Err(_) => {
+                        let owner = raw.parse_key().map(|ino| (ino, Part::Inode));
+                        census.add_damaged_inode(Clue::damaged(owner, &raw));
+                    }
                 }
                 Ok(true)
             });
@@ -196,7 +235,10 @@ impl Check<'_> {
                     Ok(((dir, cookie), Dirent { ino, .. })) => {
                         census.add_name(Link { dir, cookie, ino })
                     }
-                    Err(_) => census.add_damaged_name(raw.key, raw.parse_key().map(|(dir, _)| dir)),
+                    Err(_) => {
+                        let owner = raw.parse_key().map(|(dir, _)| (dir, Part::Names));
+                        census.add_damaged_name(Clue::damaged(owner, &raw));
+                    }
                 }
                 Ok(true)
             });
@@ -215,8 +257,7 @@ impl Check<'_> {
         let clues;
         (self.census, clues) = read_aside(finish).await?;
         let count = mismatch(recorded_files, inodes.seen).map(Problem::FileCount);
-        self.note(Vec::from_iter(count.map(|problem| Clue::new(None, problem)))).await?;
-        self.note(clues).await
+        Ok(count.map(|problem| Clue::new(None, problem)).into_iter().chain(clues).collect())
     }
 
     async fn small_files(&mut self) -> FsResult<()> {
@@ -224,8 +265,12 @@ impl Check<'_> {
         while pager.has_more() {
             let snapshot = self.snapshot.clone();
             let page = pager.page(Vec::new(), move |clues, raw| {
-                let Ok((ino, InlineData(data))) = raw.parse() else {
-                    clues.push(Clue::damaged(raw.parse_key(), raw.key));
+                let Ok((ino, whole)) = raw.parse() else {
+                    clues.push(Clue::damaged(raw.parse_key().map(|ino| (ino, Part::Data)), &raw));
+                    return Ok(true);
+                };
+                let Some(data) = legible(snapshot.patched(ino, whole, INLINE_BYTES))? else {
+                    clues.push(Clue::new(ino, Problem::Lost(Part::Data)));
                     return Ok(true);
                 };
                 if let Some(inode) = legible(snapshot.read::<Inode>(&ino))? {
@@ -242,13 +287,13 @@ impl Check<'_> {
     /// For records that nothing else here reads.
     async fn decodable<R: Record + 'static>(
         &mut self,
-        owner: fn(R::Key) -> Option<Ino>,
+        owner: fn(R::Key) -> Option<(Ino, Part)>,
     ) -> FsResult<()> {
         let mut pager = Pager::<R>::new(&self.snapshot);
         while pager.has_more() {
             let page = pager.page(Vec::new(), move |clues, raw| {
                 if raw.parse().is_err() {
-                    clues.push(Clue::damaged(raw.parse_key().and_then(owner), raw.key));
+                    clues.push(Clue::damaged(raw.parse_key().and_then(owner), &raw));
                 }
                 Ok(true)
             });
@@ -294,7 +339,8 @@ impl Check<'_> {
             for (clue, paths) in round.iter().zip(&paths).filter(|_| self.call.repair) {
                 // Once it is repaired, no later check would say this again.
                 let path = paths.first().map_or(&[][..], |path| path).escape_ascii();
-                tracing::warn!(ino = ?clue.ino, %path, "fsck is about to treat {:?}", clue.problem);
+                let ino = clue.ino.map(|ino| ino.0);
+                tracing::warn!(ino, %path, "fsck is about to treat this: {}", clue.message());
             }
             let mut remedies = Vec::new();
             // Orphans wait for syncs, which they can share. The others depend on their order.
@@ -311,7 +357,11 @@ impl Check<'_> {
                 self.totals.findings += 1;
                 if finding.remedy.is_repair() {
                     self.totals.repaired += 1;
-                    tracing::warn!(ino = ?clue.ino, "fsck repaired {:?}", clue.problem);
+                    let ino = clue.ino.map(|ino| ino.0);
+                    tracing::warn!(ino, "fsck repaired this: {}", clue.message());
+                } else {
+                    self.totals.unmendable += u64::from(!clue.problem.is_mendable());
+                    self.losses += u64::from(clue.problem.is_loss());
                 }
                 self.unextended |= matches!(finding.remedy, Remedy::InUse | Remedy::Failed(_))
                     && matches!(clue.problem, Problem::Size(_) | Problem::UnrecordedObject { .. });

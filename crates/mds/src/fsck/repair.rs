@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
-use plait_proto::admin::{Mismatch, MoveObject, Problem, Remedy};
+use plait_proto::admin::{Mismatch, MoveObject, Part, Problem, Remedy};
 use plait_proto::change::Place;
 use plait_proto::quota::Usage;
 use plait_proto::{
     Body, Component, DEFAULT_STRIPE_BYTES, DirBody, EOF, FileBody, FsError, FsResult, Generation,
-    Ino, Layout, LayoutPlan, Lease, Name, ObjectId, Objects, TargetId, Timestamp,
+    INLINE_BYTES, Ino, Layout, LayoutPlan, Lease, Name, ObjectId, Objects, TargetId, Timestamp,
 };
 
-use super::{Check, Clue, Seen, is_settled, judge_inline};
+use super::{Check, Clue, Seen, is_settled, judge_inline, object_name};
+use crate::damage::{LOST_NAMES, Named};
 use crate::namespace::{count_entry, new_inode};
 use crate::records::{Dirent, InlineData, Inode, Phase, Suspicion};
 use crate::request::{Context, Step};
@@ -63,7 +64,7 @@ impl Check<'_> {
         }
         let room = self.mds.run_own(|cx| cx.make_room_for(target, from)).await?;
         let (to, path) = (room.object, room.path.escape_ascii().to_string());
-        tracing::warn!(%target, %path, "fsck is about to rename {from:?} to {to:?}");
+        tracing::warn!(%target, %path, "fsck is about to rename {} to {}", object_name(from), object_name(to));
         let moved = async {
             self.mds.sync().await?;
             let moved = self.request(target, |pass| MoveObject { pass, target, from, to }).await;
@@ -82,8 +83,13 @@ impl Check<'_> {
 
 impl Context<'_> {
     fn treat(&mut self, clue: &Clue, repair: bool) -> Step<Option<Remedy>> {
+        if let (Problem::Lost(part), Some(ino), true) = (&clue.problem, clue.ino, repair) {
+            return self.give_up_part(ino, *part);
+        }
         let inode = match clue.ino {
-            Some(ino) if !matches!(clue.problem, Problem::DamagedRecord { .. }) => {
+            Some(ino)
+                if !matches!(clue.problem, Problem::DamagedRecord { .. } | Problem::Lost(_)) =>
+            {
                 self.tables.read::<Inode>(&ino)?
             }
             _ => None,
@@ -93,11 +99,7 @@ impl Context<'_> {
         }
         Ok(Some(match clue.problem {
             _ if !repair => Remedy::Reported,
-            Problem::MissingObject { .. }
-            | Problem::ShortObject { .. }
-            | Problem::UnreadableObject { .. }
-            | Problem::StrayFiles { .. }
-            | Problem::DamagedRecord { .. } => Remedy::Unmendable,
+            _ if !clue.problem.is_mendable() => Remedy::Unmendable,
             // It may lie past where a user has cut the file.
             Problem::UnrecordedObject { .. }
                 if clue
@@ -109,6 +111,31 @@ impl Context<'_> {
             _ if inode.as_ref().is_some_and(|inode| self.must_wait(clue, inode)) => Remedy::InUse,
             _ => self.repair(clue, inode)?,
         }))
+    }
+
+    /// Deletes the record that stands for a lost part, unless a file would then read wrongly.
+    fn give_up_part(&mut self, ino: Ino, part: Part) -> Step<Option<Remedy>> {
+        let (tables, mut txn) = (self.tables, Txn::default());
+        match (part, self.inode(ino)) {
+            (Part::Names, _) => txn.delete::<Dirent>(&(ino, LOST_NAMES)),
+            (Part::Inode, _) if !tables.alarm.check(tables.store.is_lost::<Inode>(&ino))? => {
+                return Ok(None);
+            }
+            // The cache has kept it.
+            (Part::Inode, Ok(inode)) => txn.update(inode),
+            (Part::Inode, _) => {
+                txn.delete_inode(ino);
+                // Whom it was charged to is unknown. The totals are counted again afterwards.
+                return Ok(tables.commit(txn).map(|()| Some(Remedy::Repaired))?);
+            }
+            (Part::Data, Err(FsError::Stale)) => {
+                tables.set_inline(&mut txn, ino, INLINE_BYTES, Vec::new())?;
+            }
+            (Part::Xattrs, Err(FsError::Stale)) => tables.delete_xattrs(&mut txn, ino)?,
+            (Part::Data | Part::Xattrs, _) => return Ok(Some(Remedy::Unmendable)),
+        }
+        self.commit(txn)?;
+        Ok(Some(Remedy::Repaired))
     }
 
     /// Whether a change to the inode could have to wait for a writer or an object server.
@@ -148,6 +175,8 @@ impl Context<'_> {
                 | Problem::UnreadableObject { .. }
                 | Problem::StrayFiles { .. }
                 | Problem::DamagedRecord { .. }
+                | Problem::Lost(_)
+                | Problem::UnsoundStore { .. }
                 | Problem::FileCount(_)
                 | Problem::Usage { .. }
                 | Problem::ExtraName,
@@ -184,7 +213,7 @@ impl Context<'_> {
     /// What the MDS has under the inode's number, whatever the inode says.
     fn stored_data(&self, clue: &Clue) -> FsResult<Vec<u8>> {
         let ino = clue.ino.ok_or(FsError::Invalid)?;
-        Ok(self.tables.read::<InlineData>(&ino)?.unwrap_or_default().0)
+        self.tables.stored_data(ino, INLINE_BYTES)
     }
 
     fn repair(&mut self, clue: &Clue, inode: Option<Inode>) -> Step<Remedy> {
@@ -222,7 +251,7 @@ impl Context<'_> {
                 let mut file = self.new_file(layout)?;
                 file.attr.size = *length;
                 txn.put(&file.attr.ino, &InlineData(self.stored_data(clue)?));
-                txn.delete::<InlineData>(&ino);
+                self.tables.set_inline(&mut txn, ino, INLINE_BYTES, Vec::new())?;
                 let (_, path) = self.save(&mut txn, &format!("data-{ino}"), &mut file, &[])?;
                 remedy = Remedy::Saved(path.into());
                 txn.add(file);
@@ -344,8 +373,7 @@ impl Context<'_> {
         let id = objects.locate(file.attr.ino, stripe).id;
         file.attr.file_mut().ok_or(FsError::Invalid)?.objects = Some(objects.into());
 
-        let ObjectId { ino, generation, stripe } = orphan;
-        let name = format!("object-{ino}-{generation}-{}-{}", stripe.component, stripe.index);
+        let name = object_name(orphan);
         let mut txn = Txn::default();
         let (place, path) = self.save(&mut txn, &name, &mut file, &[])?;
         let seen = Seen::of(&file.attr);
@@ -423,7 +451,9 @@ impl Context<'_> {
             let is_private = |Inode { attr, .. }: &Inode| {
                 attr.dir().is_some() && attr.uid == keeper && attr.mode & 0o077 == 0
             };
-            if let Some(dir) = self.child(&place).ok().flatten().filter(is_private) {
+            if let Ok(Some(Named::Sound(dir))) = self.named(&place)
+                && is_private(&dir)
+            {
                 return Ok((place.name, dir));
             }
         }

@@ -23,7 +23,9 @@ stored_enum!(Item for backup::Item {
     Xattr { ino: u64, name: ByteBuf, value: ByteBuf },
     End,
     Setting(setting: Setting),
+    Lost { ino: u64, part: Part },
 });
+stored_enum!(Part for plait_proto::admin::Part { Inode, Names, Data, Xattrs });
 stored_struct!(Head for backup::Head {
     fs: [u8; 16],
     taken: Timestamp,

@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use super::{Stored, stored_enum, stored_inner, stored_struct};
-use crate::records::{self, Garbage, InlineData, Xattr};
+use crate::records::{self, Garbage, InlineData, Patch, Xattr};
 
-stored_inner!(InlineData: ByteBuf, Xattr: ByteBuf, Garbage: Layout);
+stored_inner!(InlineData: ByteBuf, Patch: ByteBuf, Xattr: ByteBuf, Garbage: Layout);
 
 stored_struct!(Inode for records::Inode {
     attr: Attr,

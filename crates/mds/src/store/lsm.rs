@@ -1,24 +1,25 @@
-//! The engine of a real store, fjall. The only module that knows it.
+//! One opening of fjall.
 
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use fjall::{Database, Keyspace, KeyspaceCreateOptions, PersistMode, Readable};
+use fjall::{Database, Keyspace, KeyspaceCreateOptions, PersistMode, Readable, Snapshot};
+use lsm_tree::AbstractTree;
 use parking_lot::Mutex;
-use plait_proto::codec::checksum;
 
+use super::audit::{Audit, Damaged, audit};
 use super::ballast::Ballast;
-use super::{Batch, Engine, KeyRange, Scan, StoreError, StoreResult, Table, Value};
+use super::mending::Mending;
+use super::witness::{SYNC_COUNT_KEY, WITNESS, decode_count, encode_count};
+use super::{
+    Batch, DATABASE, KeyRange, LastRun, Loss, Scan, Store, StoreError, StoreResult, Table, Value,
+    quarantine,
+};
 
-pub(super) const DATABASE: &str = "db";
-/// Holds the number of the last sync, outside the engine: one whose journal is damaged can open
-/// without complaint, minus everything after the damage.
-const WITNESS: &str = "synced";
-const SYNC_COUNT_KEY: &[u8] = b"\0syncs";
-const TABLES: [&str; Table::COUNT] = ["inodes", "names", "blobs", "queues", "server"];
 /// A start reads all journals, and the engine keeps one until every table has been flushed past it.
 /// At this limit, the least allowed, it flushes the quiet tables as soon as it seals a journal.
 const JOURNAL_BYTES: u64 = 64 << 20;
@@ -34,11 +35,12 @@ const RECORD_OVERHEAD_BYTES: u64 = 32;
 /// A flush that has failed never ends.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(10);
 
+#[derive(Clone)]
 pub(super) struct Lsm {
     db: Database,
     tables: Vec<Keyspace>,
-    ballast: Mutex<Ballast>,
-    synced: Mutex<Synced>,
+    ballast: Arc<Mutex<Ballast>>,
+    synced: Arc<Mutex<Synced>>,
 }
 
 struct Synced {
@@ -46,68 +48,157 @@ struct Synced {
     witness: File,
 }
 
-struct Snapshot {
-    view: fjall::Snapshot,
-    tables: Vec<Keyspace>,
-}
-
 impl From<fjall::Error> for StoreError {
     fn from(error: fjall::Error) -> Self {
         match error {
             fjall::Error::Io(error) => Self::Io(error),
+            fjall::Error::Storage(error) => error.into(),
+            fjall::Error::Poisoned => Self::Halted,
             other => Self::Io(io::Error::other(other)),
         }
     }
 }
 
-impl Lsm {
-    pub(super) fn open(dir: &Path, cache_bytes: u64) -> StoreResult<Self> {
-        if !dir.join(DATABASE).is_dir() {
-            return Err(StoreError::Missing);
+impl From<lsm_tree::Error> for StoreError {
+    fn from(error: lsm_tree::Error) -> Self {
+        match error {
+            lsm_tree::Error::Io(error) if error.kind() != io::ErrorKind::UnexpectedEof => {
+                Self::Io(error)
+            }
+            _ => Self::BadBlock,
         }
-        let mut ballast = Ballast::new(dir)?;
+    }
+}
+
+impl Lsm {
+    pub(super) fn create(dir: &Path, cache_bytes: u64) -> StoreResult<Self> {
+        std::fs::create_dir(dir.join(DATABASE))?;
+        Self::start(dir, cache_bytes, Ballast::new(dir)?)
+    }
+
+    /// See [`audit`] for `scrubbed`.
+    pub(super) fn open(
+        dir: &Path,
+        cache_bytes: u64,
+        last_run: LastRun,
+        scrubbed: Option<Damaged>,
+    ) -> StoreResult<Self> {
+        let Audit { journals, damaged } = audit(dir, last_run, scrubbed)?;
+        journals.prepare(last_run)?;
+        damaged.iter().try_for_each(|(table, file)| quarantine::replace(dir, *table, file))?;
+        let lsm = Self::start(dir, cache_bytes, Ballast::new(dir)?)?;
+        let (pending, mut losses) = (quarantine::pending(dir)?, Vec::new());
+        for (table, file) in &pending {
+            losses.extend(Loss::of(*table, file.clone(), lsm.table(*table).clone())?);
+        }
+        if !losses.is_empty() {
+            crate::salvage::salvage(
+                &Store::on(Box::new(Mending::new(lsm.clone(), None))),
+                &losses,
+            )?;
+        }
+        pending.iter().try_for_each(|(_, file)| quarantine::close(dir, file))?;
+        Ok(lsm)
+    }
+
+    fn start(dir: &Path, cache_bytes: u64, mut ballast: Ballast) -> StoreResult<Self> {
         ballast.make_room()?;
         let db = Database::builder(dir.join(DATABASE)).cache_size(cache_bytes);
         let db = db.max_journaling_size(JOURNAL_BYTES).worker_threads(WORKERS).open()?;
         let options = || KeyspaceCreateOptions::default().max_memtable_size(MEMTABLE_BYTES);
-        let tables = TABLES.map(|name| db.keyspace(name, options));
+        let tables = Table::ALL.map(|table| db.keyspace(table.name(), options));
         let tables = tables.into_iter().collect::<Result<Vec<_>, _>>()?;
-
-        let mut options = File::options();
-        let witness = options.read(true).write(true).create(true).open(dir.join(WITNESS))?;
-        let mut bytes = [0; 13];
-        let length = witness.read_at(&mut bytes, 0)?;
-        // The witness is not synced itself, so a power loss may leave it torn.
-        let known = decode_count(&bytes[..length]).unwrap_or(0);
+        let witness =
+            File::options().write(true).create(true).truncate(false).open(dir.join(WITNESS))?;
         let stored = tables[Table::Server as usize].get(SYNC_COUNT_KEY)?;
-        let found = stored.and_then(|value| decode_count(&value)).unwrap_or(0);
-        if found < known {
-            return Err(StoreError::RolledBack { known, found });
-        }
-        let synced = Mutex::new(Synced { count: found, witness });
-        Ok(Self { db, tables, ballast: Mutex::new(ballast), synced })
+        let count = stored.and_then(|value| decode_count(&value)).unwrap_or(0);
+        let synced = Arc::new(Mutex::new(Synced { count, witness }));
+        Ok(Self { db, tables, ballast: Arc::new(Mutex::new(ballast)), synced })
     }
-}
 
-/// After a failed sync the kernel calls the pages clean. The engine would read them, and append
-/// to a journal that on disk has a hole, where the start after a power loss then stops.
-pub(crate) fn rewrite_journals(dir: &Path) -> io::Result<()> {
-    let mut part = vec![0; 64 << 10];
-    for entry in std::fs::read_dir(dir.join(DATABASE)).into_iter().flatten() {
-        let path = entry?.path();
-        if path.extension().is_some_and(|extension| extension == "jnl") {
-            let (journal, mut offset) = (File::options().read(true).write(true).open(path)?, 0);
-            while let length @ 1.. = journal.read_at(&mut part, offset)? {
-                // The unused end of a journal must stay a hole, in case the disk is full.
-                if let Some(last) = part[..length].iter().rposition(|byte| *byte != 0) {
-                    journal.write_all_at(&part[..=last], offset)?;
-                }
-                offset += length as u64;
-            }
-            journal.sync_data()?;
-        }
+    fn table(&self, table: Table) -> &Keyspace {
+        &self.tables[table as usize]
     }
-    Ok(())
+
+    /// The table files, and what keeps compaction from deleting them.
+    pub(super) fn files(&self) -> (Vec<(Table, PathBuf)>, Vec<lsm_tree::Table>) {
+        let mut files = Vec::new();
+        for table in Table::ALL {
+            let version = self.table(table).tree.current_version();
+            files.extend(
+                version.iter_tables().map(|file| ((table, file.path.to_path_buf()), file.clone())),
+            );
+        }
+        files.into_iter().unzip()
+    }
+
+    pub(super) fn view(&self) -> Snapshot {
+        self.db.snapshot()
+    }
+
+    pub(super) fn get_in(
+        &self,
+        view: &Snapshot,
+        table: Table,
+        key: &[u8],
+    ) -> StoreResult<Option<Value>> {
+        Ok(view.get(self.table(table), key)?.map(Value))
+    }
+
+    pub(super) fn scan_in(&self, view: &Snapshot, table: Table, range: KeyRange) -> Scan {
+        pairs(view.range(self.table(table), range))
+    }
+
+    /// If fjall has halted, nothing of the batch is written.
+    pub(super) fn append(&self, batch: &Batch) -> StoreResult<()> {
+        self.ballast.lock().make_room()?;
+        let mut writes = self.db.batch().durability(Some(PersistMode::Buffer));
+        for (table, key, value) in batch {
+            match value {
+                Some(value) => writes.insert(self.table(*table), &key[..], &value[..]),
+                None => writes.remove(self.table(*table), &key[..]),
+            }
+        }
+        Ok(writes.commit()?)
+    }
+
+    pub(super) fn get(&self, table: Table, key: &[u8]) -> StoreResult<Option<Value>> {
+        Ok(self.table(table).get(key)?.map(Value))
+    }
+
+    pub(super) fn scan(&self, table: Table, range: KeyRange) -> Scan {
+        // The table's own `range` would show later batches too.
+        self.scan_in(&self.view(), table, range)
+    }
+
+    pub(super) fn sync(&self) -> StoreResult<()> {
+        let mut synced = self.synced.lock();
+        let count = encode_count(synced.count + 1);
+        self.table(Table::Server).insert(SYNC_COUNT_KEY, &count)?;
+        self.db.persist(PersistMode::SyncData)?;
+        // The engine's own thread syncs the same descriptor, and may just have been the one told of
+        // a failure. Any call now fails if so.
+        self.db.persist(PersistMode::Buffer)?;
+        synced.count += 1;
+        Ok(synced.witness.write_all_at(&count, 0)?)
+    }
+
+    /// The engine drops deleted records only as new ones push them down, and a full disk gets no
+    /// new ones. It can only rewrite a table whole, so what is left of one must fit beside it.
+    pub(super) fn shrink(&self) -> StoreResult<()> {
+        for table in &self.tables {
+            let room = self.ballast.lock().measure()?.0 / 2;
+            if room.min(table.disk_space()) > SHRINK_BYTES && fits(table, room - SHRINK_BYTES)? {
+                flush(table)?;
+                table.major_compact()?;
+                // The old files go at the next flush of anything.
+                let server = self.table(Table::Server);
+                server.insert(SYNC_COUNT_KEY, encode_count(self.synced.lock().count))?;
+                flush(server)?;
+            }
+        }
+        Ok(())
+    }
 }
 
 /// Whether the records that are not deleted take no more than `bytes`.
@@ -138,99 +229,9 @@ fn pairs(items: fjall::Iter) -> Scan {
     }))
 }
 
-impl Engine for Lsm {
-    fn get(&self, table: Table, key: &[u8]) -> StoreResult<Option<Value>> {
-        Ok(self.tables[table as usize].get(key)?.map(Value))
-    }
-
-    fn scan(&self, table: Table, range: KeyRange) -> Scan {
-        // The table's own `range` would show later batches too.
-        pairs(self.db.snapshot().range(&self.tables[table as usize], range))
-    }
-
-    fn write(&self, batch: Batch) -> StoreResult<()> {
-        self.ballast.lock().make_room()?;
-        let mut writes = self.db.batch().durability(Some(PersistMode::Buffer));
-        for (table, key, value) in batch {
-            match value {
-                Some(value) => writes.insert(&self.tables[table as usize], key, value),
-                None => writes.remove(&self.tables[table as usize], key),
-            }
-        }
-        Ok(writes.commit()?)
-    }
-
-    fn sync(&self) -> StoreResult<()> {
-        let mut synced = self.synced.lock();
-        let count = encode_count(synced.count + 1);
-        self.tables[Table::Server as usize].insert(SYNC_COUNT_KEY, &count)?;
-        self.db.persist(PersistMode::SyncData)?;
-        // The engine's own thread syncs the same descriptor, and may just have been the one told of
-        // a failure. Any call now fails if so.
-        self.db.persist(PersistMode::Buffer)?;
-        synced.count += 1;
-        Ok(synced.witness.write_all_at(&count, 0)?)
-    }
-
-    fn snapshot(&self) -> Box<dyn Engine> {
-        Box::new(Snapshot { view: self.db.snapshot(), tables: self.tables.clone() })
-    }
-
-    /// The engine drops deleted records only as new ones push them down, and a full disk gets no
-    /// new ones. It can only rewrite a table whole, so what is left of one must fit beside it.
-    fn shrink(&self) -> StoreResult<()> {
-        for table in &self.tables {
-            let room = self.ballast.lock().measure()?.0 / 2;
-            if room.min(table.disk_space()) > SHRINK_BYTES && fits(table, room - SHRINK_BYTES)? {
-                flush(table)?;
-                table.major_compact()?;
-                // The old files go at the next flush of anything.
-                let server = &self.tables[Table::Server as usize];
-                server.insert(SYNC_COUNT_KEY, encode_count(self.synced.lock().count))?;
-                flush(server)?;
-            }
-        }
-        Ok(())
-    }
-}
-
-impl Engine for Snapshot {
-    fn get(&self, table: Table, key: &[u8]) -> StoreResult<Option<Value>> {
-        Ok(self.view.get(&self.tables[table as usize], key)?.map(Value))
-    }
-
-    fn scan(&self, table: Table, range: KeyRange) -> Scan {
-        pairs(self.view.range(&self.tables[table as usize], range))
-    }
-
-    fn write(&self, _: Batch) -> StoreResult<()> {
-        Err(io::Error::from(io::ErrorKind::ReadOnlyFilesystem).into())
-    }
-
-    fn sync(&self) -> StoreResult<()> {
-        Ok(())
-    }
-
-    fn snapshot(&self) -> Box<dyn Engine> {
-        Box::new(Self { view: self.view.clone(), tables: self.tables.clone() })
-    }
-}
-
-/// A version, the count and a checksum.
-fn encode_count(count: u64) -> Vec<u8> {
-    let body = [&[1][..], &count.to_le_bytes()].concat();
-    [&body[..], &checksum([&body]).to_le_bytes()].concat()
-}
-
-pub(crate) fn decode_count(bytes: &[u8]) -> Option<u64> {
-    let count = u64::from_le_bytes(*bytes.get(1..)?.first_chunk()?);
-    (encode_count(count) == bytes).then_some(count)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::store::Store;
 
     #[test]
     fn a_store_that_lost_synced_changes_is_refused() {
@@ -242,23 +243,22 @@ mod tests {
                 store.sync().unwrap();
             }
         }
-        let store = Store::open(dir.path(), 1 << 20).unwrap();
+        let store = Store::open(dir.path(), 1 << 20, LastRun::Ended).unwrap();
         assert_eq!(store.get(Table::Names, &[2]).unwrap().as_deref(), Some(&[2][..]));
         std::fs::copy(dir.path().join(WITNESS), older.path().join(WITNESS)).unwrap();
-        let refused = Store::open(older.path(), 1 << 20).err().unwrap();
+        let refused = Store::open(older.path(), 1 << 20, LastRun::Ended).err().unwrap();
         assert!(matches!(refused, StoreError::RolledBack { known: 3, found: 2 }), "{refused}");
     }
 
     #[test]
     fn a_quiet_table_keeps_no_old_journal_for_a_start_to_read() {
         let dir = tempfile::tempdir().unwrap();
-        std::fs::create_dir(dir.path().join(DATABASE)).unwrap();
-        let lsm = Lsm::open(dir.path(), 1 << 20).unwrap();
-        lsm.write(vec![(Table::Queues, vec![0], Some(vec![0]))]).unwrap();
+        let lsm = Lsm::create(dir.path(), 1 << 20).unwrap();
+        lsm.append(&vec![(Table::Queues, vec![0], Some(vec![0]))]).unwrap();
         // Too short for the journal to compress.
         let value = vec![0; 4000];
         for n in 0..(JOURNAL_BYTES + 2 * MEMTABLE_BYTES) / 4000 {
-            lsm.write(vec![(Table::Blobs, n.to_be_bytes().into(), Some(value.clone()))]).unwrap();
+            lsm.append(&vec![(Table::Blobs, n.to_be_bytes().into(), Some(value.clone()))]).unwrap();
         }
         let deadline = std::time::Instant::now() + std::time::Duration::from_secs(60);
         while dir.path().join(DATABASE).join("0.jnl").exists() {

@@ -1,0 +1,147 @@
+//! Damage that takes a large store, or the flip of every bit, to show.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+
+use super::audit::audit;
+use super::*;
+
+const CACHE_BYTES: u64 = 1 << 20;
+const JOURNAL: &str = "db/0.jnl";
+
+fn flip(file: &Path, bit: u64) {
+    let (file, mut byte) = (File::options().read(true).write(true).open(file).unwrap(), [0]);
+    file.read_exact_at(&mut byte, bit / 8).unwrap();
+    file.write_all_at(&[byte[0] ^ (1 << (bit % 8))], bit / 8).unwrap();
+}
+
+fn find(file: &Path, bytes: &[u8], from: usize) -> Option<u64> {
+    let at = fs::read(file).unwrap()[from..].windows(bytes.len()).position(|part| part == bytes);
+    at.map(|at| (from + at) as u64)
+}
+
+fn put(store: &Store, table: Table, key: &[u8], value: &[u8]) {
+    store.write(vec![(table, key.into(), Some(value.into()))]).unwrap();
+}
+
+fn noise(seed: u64, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+fn flush(dir: &Path, table: Table) {
+    let db = fjall::Database::builder(dir.join(DATABASE)).open().unwrap();
+    db.keyspace(table.name(), Default::default).unwrap().rotate_memtable_and_wait().unwrap();
+}
+
+/// Fails if the store opens with other names than these.
+fn is_refused(dir: &Path, last_run: LastRun, names: &BTreeMap<Vec<u8>, Vec<u8>>) -> bool {
+    if audit(dir, last_run, None).is_err() {
+        return true;
+    }
+    let copy = tempfile::tempdir().unwrap();
+    let mut cp = std::process::Command::new("cp");
+    assert!(
+        cp.arg("-a").args([dir.join(DATABASE), copy.path().into()]).status().unwrap().success()
+    );
+    let store = Store::open(copy.path(), CACHE_BYTES, last_run).unwrap();
+    let found = store.scan(Table::Names, &[], &[]).map(Result::unwrap);
+    assert_eq!(
+        BTreeMap::from_iter(found.map(|(key, value)| (key.to_vec(), value.to_vec()))),
+        *names
+    );
+    false
+}
+
+#[test]
+fn no_flip_in_a_journal_loses_a_batch() {
+    let dir = tempfile::tempdir().unwrap();
+    let (dir, journal) = (dir.path(), &dir.path().join(JOURNAL));
+    put(&Store::create(dir).unwrap(), Table::Names, b"a", b"old");
+    flush(dir, Table::Names);
+    // As after a journal has been dropped: the first batch is newer than a table file.
+    File::create(journal).unwrap();
+    let store = Store::open(dir, CACHE_BYTES, LastRun::Ended).unwrap();
+    put(&store, Table::Names, b"a", b"new");
+    put(&store, Table::Names, b"b", b"old");
+    store.sync().unwrap();
+    put(&store, Table::Names, b"b", b"new");
+    drop(store);
+    let names = [b"a", b"b"].map(|name| (name.to_vec(), b"new".to_vec())).into();
+    assert!(!is_refused(dir, LastRun::Killed, &names));
+    for bit in 0..journal.metadata().unwrap().len() * 8 {
+        flip(journal, bit);
+        is_refused(dir, LastRun::Killed, &names);
+        flip(journal, bit);
+    }
+}
+
+#[test]
+fn an_unfinished_batch_is_dropped_at_any_length() {
+    let dir = tempfile::tempdir().unwrap();
+    let (dir, journal) = (dir.path(), &dir.path().join(JOURNAL));
+    let store = Store::create(dir).unwrap();
+    put(&store, Table::Names, b"a", b"synced");
+    store.sync().unwrap();
+    put(&store, Table::Names, b"a", b"unfinished");
+    drop(store);
+    let (names, at) =
+        ([(b"a".to_vec(), b"synced".to_vec())].into(), find(journal, b"unfinished", 0));
+    let (file, value) = (File::options().write(true).open(journal).unwrap(), at.unwrap());
+    // After a power loss, any part of what was not synced may be missing.
+    file.write_all_at(&[0; 4], value).unwrap();
+    assert!(!is_refused(dir, LastRun::Ended, &names) && is_refused(dir, LastRun::Killed, &names));
+    file.write_all_at(b"unfi", value).unwrap();
+    for length in (value - 35..value + 23).rev() {
+        file.set_len(length).unwrap();
+        assert!(!is_refused(dir, LastRun::Killed, &names), "at {length}");
+    }
+}
+
+#[test]
+fn bad_framing_in_a_sealed_journal_is_refused_and_not_cut_off() {
+    let dir = tempfile::tempdir().unwrap();
+    let (dir, journal) = (dir.path(), &dir.path().join(JOURNAL));
+    let (store, value) = (Store::create(dir).unwrap(), noise(0, 60_000));
+    // The engine drops a sealed journal soon, unless it is stopped first.
+    fs::hard_link(journal, dir.join("kept")).unwrap();
+    for n in (0_u64..).take_while(|_| !dir.join("db/1.jnl").exists()) {
+        put(&store, Table::Blobs, &n.to_be_bytes(), &value);
+    }
+    store.sync().unwrap();
+    drop(store);
+    fs::rename(dir.join("kept"), journal).unwrap();
+    assert!(audit(dir, LastRun::Ended, None).is_ok());
+    flip(journal, find(journal, b"FJL\x03", 1 << 20).unwrap() * 8);
+    let before = fs::read(journal).unwrap();
+    let refusal = Store::open(dir, CACHE_BYTES, LastRun::Ended).err().unwrap().to_string();
+    assert!(refusal.contains("0.jnl is damaged at byte"), "{refusal}");
+    assert!(fs::read(journal).unwrap() == before);
+}
+
+#[test]
+fn a_compaction_that_meets_a_damaged_block_fails_no_write() {
+    let dir = tempfile::tempdir().unwrap();
+    let (dir, keys) = (dir.path(), [b"a", b"m", b"z"]);
+    let store = Store::create(dir).unwrap();
+    keys.iter().for_each(|key| put(&store, Table::Blobs, *key, &noise(key[0].into(), 9000)));
+    drop(store);
+    flush(dir, Table::Blobs);
+    let file = fs::read_dir(dir.join("db/keyspaces/3/tables")).unwrap().next().unwrap().unwrap();
+    flip(&file.path(), find(&file.path(), &noise(b'm'.into(), 16), 0).unwrap() * 8);
+
+    let store = Store::open(dir, CACHE_BYTES, LastRun::Ended).unwrap();
+    let (snapshot, value) = (store.snapshot(), noise(0, 60_000));
+    for n in (0_u16..).take_while(|_| !dir.join("damaged").exists()) {
+        assert!(n < 20_000, "no compaction has come");
+        put(&store, Table::Blobs, &[b'b' + (n % 20) as u8, (n / 20) as u8], &value);
+    }
+    let get = |key: &[u8; 1]| store.get(Table::Blobs, key).unwrap().map(|value| value.to_vec());
+    assert!(
+        keys.map(get) == [Some(noise(b'a'.into(), 9000)), None, Some(noise(b'z'.into(), 9000))]
+    );
+    assert!(matches!(snapshot.get(Table::Blobs, b"a"), Err(StoreError::BadBlock)));
+    store.sync().unwrap();
+}
