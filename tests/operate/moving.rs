@@ -352,3 +352,17 @@ fcntl.ioctl(os.open("d", 0), 3 << 30 | 16000 << 16 | 0x50A7, b); print(b[4])'"#;
     }
     assert_eq!(layouts(), before);
 }
+
+#[test]
+fn a_move_ends_with_the_right_to_it() {
+    let Some(cluster) = shared(cluster()) else { return };
+    root(&cluster, "plait setstripe -c 1 f; head -c 4M /dev/zero >f; chmod 666 f").ok();
+    let before = cluster.stats(0).get("oss_read_bytes");
+    let mover = nobody(&cluster, "exec plait migrate -c 2 --rate 1M f").spawn();
+    eventually("the copy begins", 60, || cluster.stats(0).get("oss_read_bytes") > before);
+    mover.signal(Signal::STOP);
+    root(&cluster, "chmod 644 $OTHER/f").ok();
+    mover.signal(Signal::CONT);
+    assert_has(&mover.wait().stderr, &["you must own it"]);
+    assert_eq!(root(&cluster, "plait getstripe -c f").ok(), "1\n");
+}

@@ -214,4 +214,6 @@ fn owners_are_those_of_the_callers_user_namespace() {
     assert_eq!(facts, (&"root".into(), &1.into(), &77.into()));
     refused(inside("plait quota -u 1234"), "no user 1234");
     refused(inside("plait quota -a"), "only root");
+    let closed = "mkdir -m 0 closed; touch closed/f; plait find closed";
+    assert_eq!(inside(closed).ok(), "closed\nclosed/f\n");
 }

@@ -15,10 +15,11 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use plait_proto::lock::{Family, Lock, Mode, Owner, Scope};
 use plait_proto::mds::{CancelLock, LockClosing, SetLock, TestLock};
-use plait_proto::{FsError, FsResult};
+use plait_proto::{Epoch, FsError, FsResult};
 
 pub(crate) use self::mirror::Mirror;
 use self::mirror::{Patience, Source, Turn};
+use crate::session::Answer;
 use crate::{Client, File};
 
 /// A cancellation can overtake the request that it cancels, so it is repeated.
@@ -97,12 +98,21 @@ impl Client {
         Err(FsError::Interrupted)
     }
 
+    /// Only a wait queues for room among the calls that wait: an unlock may be what they wait for.
+    async fn send_lock(&self, call: SetLock) -> FsResult<Answer<Epoch>> {
+        if call.wait.is_some() {
+            return self.ask(&call).await;
+        }
+        self.counters.mds_requests.fetch_add(1, Relaxed);
+        self.request(&call, &[], true).await
+    }
+
     async fn take(&self, turn: &Turn<'_>, lock: Lock) -> FsResult<()> {
         if (lock.family, lock.mode) == (Family::Flock, Some(Mode::Exclusive)) {
             turn.begin_upgrade();
         }
         loop {
-            let answer = self.ask(&SetLock { lock, wait: turn.wait_id() }).await?;
+            let answer = self.send_lock(SetLock { lock, wait: turn.wait_id() }).await?;
             self.session.saw_epoch(answer.reply);
             // The grant may have lain here, unread, until after an eviction.
             self.session.trusted().await?;
@@ -115,7 +125,7 @@ impl Client {
     /// The mirror has forgotten these locks already, so a reclaim cannot bring them back.
     async fn send_unlocks(&self, unlocks: impl IntoIterator<Item = Lock>) -> FsResult<()> {
         for lock in unlocks {
-            self.ask(&SetLock { lock, wait: None }).await?;
+            self.send_lock(SetLock { lock, wait: None }).await?;
         }
         Ok(())
     }

@@ -11,6 +11,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use plait_host::{Instant, Watch};
 use plait_proto::oss::{Pass, Stat, WriteMode};
+use plait_proto::rights::Caller;
 use plait_proto::storage::{
     BLOCK_TERM, BeginMove, EndMove, KeepMove, Move, MoveTicket, StorageError,
 };
@@ -61,6 +62,7 @@ pub struct Migration {
     /// `None` once it has ended.
     ticket: Option<MoveTicket>,
     pass: Pass,
+    caller: Caller,
     from: Striped,
     to: Striped,
     sources: Vec<Stripe>,
@@ -117,6 +119,7 @@ impl Client {
             _turn: turn,
             ticket: Some(ticket),
             pass: Pass { session: answer.origin.session, epoch },
+            caller: call.caller,
             to: Striped { ino: attr.ino, layout: to, objects: objects.into() },
             from,
             sources: attr.stripes().collect(),
@@ -133,6 +136,10 @@ impl Client {
 }
 
 impl Migration {
+    pub fn caller(&self) -> &Caller {
+        &self.caller
+    }
+
     /// Copies about `bytes`, and ends the move if that is all. Says whether it has ended.
     pub async fn step(&mut self, bytes: u64) -> FsResult<bool> {
         let (client, ticket) = (self.client.clone(), self.ticket.ok_or(FsError::Invalid)?);
@@ -173,7 +180,7 @@ impl Migration {
             Err(error) => return keep().await.and(Err(error)),
         };
         self.ticket = None;
-        client.ask(&EndMove { ticket, sizes }).await.map(|_| true)
+        client.ask(&EndMove { ticket, sizes, caller: self.caller.clone() }).await.map(|_| true)
     }
 
     async fn advance(&mut self, bytes: u64) -> FsResult<()> {
@@ -252,8 +259,8 @@ impl Drop for Migration {
     fn drop(&mut self) {
         if let Some(ticket) = self.ticket {
             let client = self.client.clone();
-            self.client
-                .start(async move { drop(client.ask(&EndMove { ticket, sizes: None }).await) });
+            let call = EndMove { ticket, sizes: None, caller: std::mem::take(&mut self.caller) };
+            self.client.start(async move { drop(client.ask(&call).await) });
         }
     }
 }

@@ -4,25 +4,36 @@ mod view;
 
 use plait_cache::User;
 use plait_client::{Migration, Walker};
-use plait_proto::acl::{EXECUTE, WRITE};
+use plait_proto::acl::EXECUTE;
 use plait_proto::cache::CacheError;
 use plait_proto::change::Place;
 use plait_proto::control::{self, Request, Response};
 use plait_proto::jobs::GetActivity;
 use plait_proto::quota::{Class, GetQuotas};
+use plait_proto::rights::{self, Capability};
 use plait_proto::search::Search;
 use plait_proto::storage::BeginMove;
-use plait_proto::walk::{Viewer, Walk};
+use plait_proto::walk::Walk;
 use plait_proto::{Body, FsError, FsResult, Ino, Name, codec};
 
 use crate::Fs;
-use crate::caller::{Caller, Capability};
+use crate::caller::Caller;
 use crate::handles::{Open, Target};
+use crate::rights::credentials;
 
 /// What goes on over several requests through one descriptor.
 pub(crate) enum Task {
     Walk(Walker),
     Move(Migration),
+}
+
+fn named(caller: Caller) -> rights::Caller {
+    rights::Caller::new(caller.uid, caller.gid).with(credentials(caller))
+}
+
+/// Whether the caller may see the quotas and the jobs of other users.
+fn sees_others(caller: Caller) -> bool {
+    caller.uid == 0 || credentials(caller).has(Capability::SysAdmin)
 }
 
 fn moving(open: &Open, migration: Migration) -> Response {
@@ -83,7 +94,7 @@ impl Fs {
             }
             Request::Quotas(call) => self.quotas(caller, ino, call).await?,
             Request::Activity => {
-                let only_user = Some(caller.uid).filter(|_| !caller.has(Capability::SysAdmin));
+                let only_user = Some(caller.uid).filter(|_| !sees_others(caller));
                 Response::Activity(self.client.activity(GetActivity { only_user }).await?)
             }
             Request::Cache(request) => {
@@ -112,11 +123,8 @@ impl Fs {
                 walk_on(open, self.walk(caller, ino, name, search).await?).await?
             }
             Request::Move { to, block } => {
-                let attr = self.client.identity(open.file()?.ino()).await?;
-                if !caller.owns(&attr) && !caller.may(&attr, WRITE) {
-                    return Err(FsError::AccessDenied);
-                }
-                let begun = self.client.begin_move(BeginMove { ino, to, block }).await?;
+                let call = BeginMove { ino: open.file()?.ino(), to, block, caller: named(caller) };
+                let begun = self.client.begin_move(call).await?;
                 begun.map_or(Response::Done, |migration| moving(open, migration))
             }
             Request::WalkOn | Request::MoveOn(_) => {
@@ -124,6 +132,9 @@ impl Fs {
                 match (*task, request) {
                     (Task::Walk(walker), Request::WalkOn) => walk_on(open, walker).await?,
                     (Task::Move(mut migration), Request::MoveOn(bytes)) => {
+                        // A mover who has lost the right must not go on blocking writers.
+                        let attr = self.client.identity(ino).await?;
+                        migration.caller().check_owner_or_writer(&attr)?;
                         let ended = migration.step(bytes).await?;
                         if ended { Response::Done } else { moving(open, migration) }
                     }
@@ -136,10 +147,12 @@ impl Fs {
     async fn quotas(&self, caller: Caller, ino: Ino, call: GetQuotas) -> FsResult<Response> {
         let is_own = match call.class {
             Class::User => call.first == caller.uid,
-            Class::Group => caller.groups().contains(&call.first),
+            Class::Group => {
+                call.first == caller.gid || credentials(caller).groups.contains(&call.first)
+            }
             Class::Project => call.first == self.client.identity(ino).await?.project,
         };
-        if !(is_own && call.first == call.last || caller.has(Capability::SysAdmin)) {
+        if !(is_own && call.first == call.last || sees_others(caller)) {
             return Err(FsError::NotPermitted);
         }
         self.client.quotas(call).await.map(Response::Quotas)
@@ -152,14 +165,15 @@ impl Fs {
         name: Option<Name>,
         search: Search,
     ) -> FsResult<Walker> {
-        let sees_all = caller.has(Capability::DacReadSearch) || caller.has(Capability::DacOverride);
+        let own = credentials(caller);
+        let sees_all = own.has(Capability::DacReadSearch) || own.has(Capability::DacOverride);
+        let viewer = (!sees_all).then(|| rights::Caller::new(caller.uid, caller.gid).with(own));
         if let Some(name) = name {
-            if !sees_all && !caller.may(&self.client.identity(top).await?, EXECUTE) {
-                return Err(FsError::AccessDenied);
+            if let Some(viewer) = &viewer {
+                viewer.check_access(&self.client.identity(top).await?, EXECUTE)?;
             }
             top = self.client.lookup(Place { dir: top, name }).await?.attr.ino;
         }
-        let viewer = (!sees_all).then(|| Viewer { uid: caller.uid, groups: caller.groups() });
         let search = Search { ids: view::id_maps(caller), ..search };
         Ok(self.client.walk(Walk { top, search, viewer, trail: None }))
     }

@@ -110,6 +110,7 @@ impl Context<'_> {
         let ino = call.ino;
         let attr = self.file(ino)?.attr;
         let file = attr.file().ok_or(FsError::Invalid)?;
+        call.caller.check_owner_or_writer(&attr)?;
         let to = Arc::new(self.mds.targets.read().placement.relocate(&file.layout, &call.to)?);
         if to == file.layout {
             return Ok(None);
@@ -138,13 +139,14 @@ impl Context<'_> {
     fn switch(
         &mut self,
         mover: SessionId,
-        ticket: &MoveTicket,
+        EndMove { ticket, caller, .. }: &EndMove,
         sizes: &BTreeMap<StripeId, ObjectSize>,
     ) -> Step<()> {
         let MoveTicket { ino, generation, .. } = *ticket;
         if self.file(ino)?.attr.objects().is_some_and(|now| now.generation == generation) {
             return Ok(());
         }
+        caller.check_owner_or_writer(&self.file(ino)?.attr)?;
         let layout = self.check_move(mover, ticket)?;
         if layout.stripes().filter(|stripe| sizes.contains_key(&stripe.id)).count() != sizes.len() {
             return Err(FsError::BadMessage.into());
@@ -189,10 +191,10 @@ impl Mds {
     }
 
     pub(crate) async fn end_move(&self, of: &Connection, call: EndMove) -> FsResult<()> {
-        let EndMove { ticket, sizes } = &call;
+        let EndMove { ticket, sizes, .. } = &call;
         let end = |cx: &mut Context| {
             let mover = cx.sessions.of(of)?;
-            let step = sizes.as_ref().map_or(Ok(()), |sizes| cx.switch(mover, ticket, sizes));
+            let step = sizes.as_ref().map_or(Ok(()), |sizes| cx.switch(mover, &call, sizes));
             if matches!(step, Ok(()) | Err(Stop::Fail(_))) {
                 cx.close_move(mover, ticket)?;
             }

@@ -10,6 +10,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::call::calls;
+use crate::rights::Caller;
 use crate::{
     Attr, Epoch, Generation, Ino, Layout, LayoutPlan, ObjectSize, SessionId, Stamp, StripeId,
     TargetId,
@@ -146,6 +147,8 @@ pub struct BeginMove {
     pub to: Destination,
     /// Writers wait until the move ends.
     pub block: bool,
+    /// It must own the file or be allowed to write it, now and at the end.
+    pub caller: Caller,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -177,4 +180,5 @@ pub struct EndMove {
     pub ticket: MoveTicket,
     /// The new objects, which are synced. `None` gives the move up.
     pub sizes: Option<BTreeMap<StripeId, ObjectSize>>,
+    pub caller: Caller,
 }

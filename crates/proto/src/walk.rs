@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::call::calls;
+use crate::rights::Caller;
 use crate::search::{Detail, Search};
 use crate::{Attr, Cookie, FsError, FsResult, Ino, Kind};
 
@@ -26,15 +27,9 @@ pub struct Walk {
     pub top: Ino,
     pub search: Search,
     /// Whose permissions bind it, if anyone's.
-    pub viewer: Option<Viewer>,
+    pub viewer: Option<Caller>,
     /// From the last page.
     pub trail: Option<Trail>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Viewer {
-    pub uid: u32,
-    pub groups: Vec<u32>,
 }
 
 /// The directories that a walk is in. It vouches for the way to them, so no user may make one.

@@ -4,6 +4,7 @@ use anyhow::{Context, Result};
 use futures_util::{Stream, TryStreamExt, stream};
 use plait_client::Client;
 use plait_proto::mds::Seat;
+use plait_proto::rights::Caller;
 use plait_proto::storage::{BeginMove, Destination, ListFiles, Placed};
 use plait_proto::{FsError, FsResult, Ino, TargetId};
 
@@ -61,7 +62,8 @@ impl Mover {
         progress: &Progress,
     ) -> FsResult<bool> {
         for &block in self.manner.tries() {
-            match self.attempt(BeginMove { ino, to: to.clone(), block }, progress).await {
+            let call = BeginMove { ino, to: to.clone(), block, caller: Caller::root() };
+            match self.attempt(call, progress).await {
                 Err(OVERTAKEN | FsError::Evicted) => {}
                 Err(FsError::Stale) => return Ok(false),
                 result => return result,

@@ -2,9 +2,10 @@
 
 use std::time::Instant;
 
-use plait_proto::acl::{self, EXECUTE, READ};
+use plait_proto::acl::{EXECUTE, READ};
+use plait_proto::rights::Caller;
 use plait_proto::search::Search;
-use plait_proto::walk::{Finding, Level, MAX_PATH_BYTES, Viewer};
+use plait_proto::walk::{Finding, Level, MAX_PATH_BYTES};
 use plait_proto::{Attr, FsError, Ino, Kind};
 
 use super::PAGE_TIME;
@@ -21,7 +22,7 @@ const UNREADABLE: Finding = Finding::Failed(FsError::Corrupt);
 pub(super) struct Judge<'a> {
     pub store: &'a Store,
     pub search: &'a Search,
-    pub viewer: Option<&'a Viewer>,
+    pub viewer: Option<&'a Caller>,
 }
 
 /// The outcome for something that may be a directory.
@@ -67,8 +68,7 @@ impl Judge<'_> {
     }
 
     fn is_open(&self, attr: &Attr) -> bool {
-        self.viewer
-            .is_none_or(|Viewer { uid, groups }| acl::permits(attr, *uid, groups, READ | EXECUTE))
+        self.viewer.is_none_or(|viewer| viewer.check_access(attr, READ | EXECUTE).is_ok())
     }
 
     /// The outermost of the levels that has been closed to the viewer since it was entered.
