@@ -82,12 +82,12 @@ impl Filesystem for Dispatcher {
     fn lookup(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let Some(reply) = self.0.probe_lookup(req, (parent, name), reply) else { return };
         let locks = Locks::Inode(self.0.numbering.ino(parent));
-        let place = self.0.numbering.place(parent, name);
+        let (caller, place) = (Caller::of(req), self.0.numbering.place(parent, name));
         self.0.serve_locked(
             locks,
             req,
             reply,
-            async |fs| Ok(fs.mind_caps(fs.lookup(place?).await?)),
+            async move |fs| Ok(fs.mind_caps(fs.lookup(caller, place?).await?)),
             |fs, reply, found| {
                 let (lifetime, attr) = fs.show(&found, Route::Lookup);
                 reply.entry_with_ttls(&lifetime, &Duration::ZERO, &attr, GENERATION);

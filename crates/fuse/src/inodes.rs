@@ -40,10 +40,16 @@ fn check_xattr_name(name: &[u8]) -> FsResult<()> {
 }
 
 impl Fs {
-    pub(crate) async fn lookup(self: &Arc<Self>, place: Place) -> FsResult<Described> {
+    pub(crate) async fn lookup(
+        self: &Arc<Self>,
+        process: Caller,
+        place: Place,
+    ) -> FsResult<Described> {
         let found = self.client.lookup_promptly(&place).await;
-        let found = self.unless_removed(&[place.dir], found).await?;
-        let found = self.sizes.catch_up(found).await;
+        let found = self.unless_removed(&[place.dir], found).await;
+        let attr = found.as_ref().ok().map(|found| &found.attr);
+        self.refuse_if_overtaken(process, &place, attr).await?;
+        let found = self.sizes.catch_up(found?).await;
         if found.attr.dir().is_some() {
             self.showing_directory(found.attr.ino, &place).await;
         }
@@ -52,13 +58,8 @@ impl Fs {
 
     async fn make_as(&self, process: Caller, make: &Make) -> FsResult<Attr> {
         let dir = [make.dir];
-        let scope = match make.name {
-            _ if make.mode & SETGID != 0 && self.kernel.abi.get() < Some(&STRIPS_SETGID) => {
-                Scope::default()
-            }
-            Some(_) => Scope::locked(&dir),
-            None => Scope::unlocked(&dir),
-        };
+        let is_unchecked = make.mode & SETGID != 0 && self.kernel.abi.get() < Some(&STRIPS_SETGID);
+        let scope = if is_unchecked { Scope::default() } else { Scope::of(&dir) };
         let change = |caller| self.client.make(Make { caller, ..make.clone() });
         self.unless_removed(&dir, self.as_caller(process, scope, change).await).await
     }
@@ -73,20 +74,23 @@ impl Fs {
     }
 
     pub(crate) async fn link(&self, process: Caller, ino: Ino, place: Place) -> FsResult<Attr> {
-        let scope = Scope { locked: &[place.dir], unlocked: &[ino], removed: &[] };
+        self.moves.last_lookups.clear(process.pid);
+        let inodes = [place.dir, ino];
         let change = |caller| self.client.link(caller, ino, place.clone());
-        self.unless_removed(&[place.dir, ino], self.as_caller(process, scope, change).await).await
+        self.unless_removed(&inodes, self.as_caller(process, Scope::of(&inodes), change).await)
+            .await
     }
 
     pub(crate) async fn remove(&self, process: Caller, remove: Remove) -> FsResult<()> {
         let dir = [remove.place.dir];
-        let scope = Scope { removed: &[&remove.place], ..Scope::locked(&dir) };
+        let scope = Scope { inodes: &dir, removed: &[&remove.place] };
         let change = |caller| self.client.remove(Remove { caller, ..remove.clone() });
         self.unless_removed(&dir, self.as_caller(process, scope, change).await).await
     }
 
     pub(crate) async fn rename(&self, process: Caller, rename: Rename) -> FsResult<()> {
         let (from, to) = (rename.from.dir, rename.to.dir);
+        self.moves.last_lookups.clear(process.pid);
         self.kernel.directory_locked(from);
         self.kernel.directory_locked(to);
         // A name keeps its lifetime in the kernel, and would take it out from under its lease.
@@ -97,9 +101,10 @@ impl Fs {
             }
         }
         let places = [&rename.from, &rename.to];
-        let moved = Vec::from_iter(places.iter().filter_map(|at| self.moves.directory_at(at)));
         let dirs = &[from, to][usize::from(from == to)..];
-        let scope = Scope { locked: dirs, unlocked: &moved, removed: &places };
+        let moved = places.iter().filter_map(|at| self.moves.directory_at(at));
+        let inodes = Vec::from_iter(dirs.iter().copied().chain(moved));
+        let scope = Scope { inodes: &inodes, removed: &places };
         let change = |caller| self.client.rename(Rename { caller, ..rename.clone() });
         self.unless_removed(dirs, self.as_caller(process, scope, change).await).await?;
         self.moves.renamed(&rename);
@@ -139,7 +144,7 @@ impl Fs {
             }
             // It also knows the rights of a caller whom `/proc` does not show.
             let check = |caller: rights::Caller| ready(caller.check_access(&attr, rights_for(how)));
-            Box::pin(self.as_caller(process, Scope::unlocked(&[make.dir]), check)).await?;
+            Box::pin(self.as_caller(process, Scope::of(&[make.dir]), check)).await?;
             let opened = self.open(attr.ino, how).await?;
             return Ok((self.client.getattr(attr.ino).await?.attr, opened));
         }
@@ -160,7 +165,7 @@ impl Fs {
         let opened = self.open(ino, how).await?;
         if let Some(attr) = self.client.last_attr(ino) {
             let check = |caller: rights::Caller| ready(caller.check_access(&attr, rights_for(how)));
-            self.as_caller(process, Scope::unlocked(&[ino]), check).await?;
+            self.as_caller(process, Scope::of(&[ino]), check).await?;
         }
         Ok(opened)
     }
@@ -181,7 +186,7 @@ impl Fs {
                 set.apply(&mut attr, plait_host::wall_clock().into()).map(|()| attr)
             })
         };
-        self.as_caller(process, Scope::locked(&[ino]), change).await
+        self.as_caller(process, Scope::of(&[ino]), change).await
     }
 
     pub(crate) async fn set_layout(
@@ -197,7 +202,7 @@ impl Fs {
     pub(crate) async fn set_xattr(&self, process: Caller, set: SetXattr) -> FsResult<()> {
         check_xattr_name(&set.name)?;
         let change = |caller| self.client.setxattr(SetXattr { caller, ..set.clone() });
-        self.as_caller(process, Scope::locked(&[set.ino]), change).await
+        self.as_caller(process, Scope::of(&[set.ino]), change).await
     }
 
     /// The reply must be sent before the hold is dropped.

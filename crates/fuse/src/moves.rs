@@ -4,6 +4,8 @@
 //! lock for that. So a lookup made by, or during, a rename would fail with `ESTALE`. Dropping the
 //! old entry first avoids that, unless something here is using it.
 
+mod overtaken;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,6 +16,7 @@ use plait_proto::change::{Place, Rename, RenameMode};
 use rustc_hash::FxHashMap;
 use tokio::sync::watch;
 
+use self::overtaken::LastLookups;
 use crate::Fs;
 
 /// About 20 MiB.
@@ -58,12 +61,17 @@ impl Places {
 pub(crate) struct Moves {
     places: Mutex<Places>,
     dropping: watch::Sender<usize>,
+    pub last_lookups: LastLookups,
 }
 
 impl Moves {
     pub(crate) fn new() -> Self {
         let places = Places { of: LruCache::new_unbounded(), at: FxHashMap::default() };
-        Self { places: Mutex::new(places), dropping: watch::Sender::new(0) }
+        Self {
+            places: Mutex::new(places),
+            dropping: watch::Sender::new(0),
+            last_lookups: LastLookups::new(),
+        }
     }
 
     /// The directory that the kernel believes to be at `place`.

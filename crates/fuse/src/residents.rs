@@ -11,10 +11,9 @@ use rustc_hash::FxHashMap;
 use crate::shown::MARGIN;
 
 /// Why a check by the kernel may have relied on an earlier [`Access`] than the last.
-#[derive(Default)]
 struct Doubt {
     /// When the last one was first shown. The check may have come just before that.
-    changed: Option<Instant>,
+    changed: Instant,
     /// Another node changed the owner. The kernel may have discarded the reply that said so, and
     /// does not ask again before a `fchmod`, so no time settles this.
     owner: bool,
@@ -35,9 +34,9 @@ impl Resident {
         if !self.access.as_ref().is_some_and(|access| access.is_of(attr))
             && let Some(old) = self.access.replace(Access::of(attr))
         {
-            let doubt = self.doubt.get_or_insert_default();
-            doubt.changed = Some(Instant::now());
-            doubt.owner |= (old.uid, old.gid) != (attr.uid, attr.gid);
+            let owner = (old.uid, old.gid) != (attr.uid, attr.gid)
+                || self.doubt.as_ref().is_some_and(|doubt| doubt.owner);
+            self.doubt = Some(Box::new(Doubt { changed: Instant::now(), owner }));
         }
         match &mut self.attr {
             Some(kept) => (**kept).clone_from(attr),
@@ -50,8 +49,6 @@ impl Resident {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Certainty {
     Sure,
-    /// As `Sure`, for a request that holds the inode's lock: later checks come after its reply.
-    SureUnderLock,
     /// For a process with this user, of which nothing more can be learned.
     Likely(u32),
 }
@@ -89,20 +86,16 @@ impl Residents {
 
     /// Adds what the kernel's check of `ino` relied on, as far as that is known.
     pub(crate) fn add_checked(&self, ino: Ino, certainty: Certainty, all: &mut Vec<Checked>) {
-        let mut shard = self.0.lock(ino.0);
-        let Some(Resident { access: Some(access), doubt, .. }) = shard.get_mut(&ino) else {
+        let shard = self.0.lock(ino.0);
+        let Some(Resident { access: Some(access), doubt, .. }) = shard.get(&ino) else {
             return;
         };
         let same_owner = doubt.as_ref().is_none_or(|doubt| !doubt.owner);
-        let changed = doubt.as_mut().and_then(|doubt| match certainty {
-            Certainty::Sure => doubt.changed,
-            Certainty::SureUnderLock => doubt.changed.take(),
-            Certainty::Likely(_) => None,
-        });
+        let is_settled = doubt.as_ref().is_none_or(|doubt| doubt.changed.elapsed() > MARGIN);
         if same_owner || certainty == Certainty::Likely(access.uid) {
             all.push(Checked::Owner { ino, uid: access.uid, gid: access.gid });
         }
-        if changed.is_none_or(|changed| changed.elapsed() > MARGIN) {
+        if is_settled || certainty != Certainty::Sure {
             all.push(Checked::Access(ino, access.clone()));
         }
     }

@@ -19,20 +19,14 @@ use crate::residents::Certainty;
 /// The inodes against which the kernel has checked a request. It checks none for an ioctl.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Scope<'a> {
-    /// Those whose lock the request holds.
-    pub locked: &'a [Ino],
-    pub unlocked: &'a [Ino],
+    pub inodes: &'a [Ino],
     /// The names that it takes from their inodes.
     pub removed: &'a [&'a Place],
 }
 
 impl<'a> Scope<'a> {
-    pub(crate) fn locked(locked: &'a [Ino]) -> Self {
-        Self { locked, ..Self::default() }
-    }
-
-    pub(crate) fn unlocked(unlocked: &'a [Ino]) -> Self {
-        Self { unlocked, ..Self::default() }
+    pub(crate) fn of(inodes: &'a [Ino]) -> Self {
+        Self { inodes, removed: &[] }
     }
 }
 
@@ -51,10 +45,7 @@ impl Fs {
     ) -> FsResult<T> {
         let (residents, mut caller) =
             (&self.kernel.residents, rights::Caller::new(process.uid, process.gid));
-        for ino in scope.locked {
-            residents.add_checked(*ino, Certainty::SureUnderLock, &mut caller.checked);
-        }
-        for ino in scope.unlocked {
+        for ino in scope.inodes {
             residents.add_checked(*ino, Certainty::Sure, &mut caller.checked);
         }
         match change(caller.clone()).await {
@@ -64,7 +55,7 @@ impl Fs {
         if let Some(credentials) = credentials::of(process) {
             return change(caller.with(credentials)).await;
         }
-        let mut inos = [scope.locked, scope.unlocked].concat();
+        let mut inos = scope.inodes.to_vec();
         for place in scope.removed {
             let found = Box::pin(self.client.lookup((*place).clone())).await;
             inos.extend(found.ok().map(|found| found.attr.ino));

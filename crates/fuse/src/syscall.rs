@@ -21,6 +21,14 @@ pub(crate) struct Syscall {
     arguments: [u64; 6],
 }
 
+/// The arguments of a rename. The paths are addresses in the process.
+pub(crate) struct RenameCall {
+    pub from_dir: i32,
+    pub from: u64,
+    pub to: u64,
+    pub flags: u32,
+}
+
 impl Syscall {
     /// From a line of `/proc/TID/syscall`: the number of the call, and then its arguments in hex.
     fn parse(line: &str) -> Option<Self> {
@@ -86,6 +94,21 @@ impl Syscall {
 
     pub(crate) fn is_ftruncate(&self) -> bool {
         self.number == libc::SYS_ftruncate
+    }
+
+    pub(crate) fn rename(&self) -> Option<RenameCall> {
+        let [first, second, _, fourth, fifth, _] = self.arguments;
+        let at = |flags| RenameCall { from_dir: first as i32, from: second, to: fourth, flags };
+        match self.number {
+            libc::SYS_renameat2 => Some(at(fifth as u32)),
+            #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+            libc::SYS_renameat => Some(at(0)),
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_rename => {
+                Some(RenameCall { from_dir: libc::AT_FDCWD, from: first, to: second, flags: 0 })
+            }
+            _ => None,
+        }
     }
 
     /// What the flags of a `pwritev2` say about appending, if anything.

@@ -73,9 +73,8 @@ fn names_round(cluster: &Cluster, name: &str, rng: &mut Rng) -> Result<(), Strin
     for file in names::NAMES {
         fs::create_dir_all(cluster.mount(0).join(name).join(file).parent().unwrap()).unwrap();
     }
-    let mut history =
+    let history =
         race(cluster, rng, |n, mount, rng, clock| names::act(&mount.join(name), n, rng, clock));
-    names::excuse_kernel_races(&mut history);
     checker::check(&history, Default::default())
 }
 

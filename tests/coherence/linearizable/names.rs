@@ -8,7 +8,7 @@ use fastrand::Rng;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::checker::{Event, Step};
-use super::{CALLS_PER_THREAD, Clock, MOUNTS};
+use super::{CALLS_PER_THREAD, Clock};
 
 /// In two directories; the round's own holds only those and private files.
 pub(super) const NAMES: [&str; 3] = ["left/x", "left/y", "right/z"];
@@ -24,7 +24,7 @@ pub(super) enum Source {
 pub(super) enum Call {
     Read(usize, Option<usize>),
     Unlink { name: usize, found: bool },
-    Rename { from: Source, to: usize, flags: RenameFlags, error: Option<ErrorKind>, raced: bool },
+    Rename { from: Source, to: usize, flags: RenameFlags, error: Option<ErrorKind> },
 }
 
 impl Step for Call {
@@ -35,7 +35,7 @@ impl Step for Call {
         let possible = match *self {
             Self::Read(name, number) => state[name] == number,
             Self::Unlink { name, found } => next[name].take().is_some() == found,
-            Self::Rename { from, to, flags, error, raced } => {
+            Self::Rename { from, to, flags, error } => {
                 let (exchange, old) = (flags == RenameFlags::EXCHANGE, state[to]);
                 let moved = match from {
                     Source::Name(from) => {
@@ -48,42 +48,15 @@ impl Step for Call {
                 let taken = flags == RenameFlags::NOREPLACE && old.is_some();
                 let refused = match error {
                     Some(ErrorKind::NotFound) => missing,
+                    Some(ErrorKind::StaleNetworkFileHandle) => true,
                     Some(_) => taken,
-                    None => raced,
+                    None => false,
                 };
                 let done = error.is_none() && !missing && !taken;
                 return refused.then_some(*state).into_iter().chain(done.then_some(next)).collect();
             }
         };
         Vec::from_iter(possible.then_some(next))
-    }
-}
-
-/// The kernel looks a rename's two names up in turn. If another node moves the file from one to
-/// the other in between, it finds the same file twice, and reports success without asking us.
-/// Marks the renames to which that may have happened.
-pub(super) fn excuse_kernel_races(history: &mut [Vec<Event<Call>>]) {
-    let mut arrivals = Vec::new();
-    for (thread, events) in history.iter().enumerate() {
-        for event in events {
-            if let Call::Rename { from: Source::Name(from), to, error: None, flags, .. } =
-                event.step
-            {
-                let back = (flags == RenameFlags::EXCHANGE).then_some(from);
-                let names = back.into_iter().chain([to]);
-                arrivals.extend(names.map(|name| (thread % MOUNTS, name, event.start, event.end)));
-            }
-        }
-    }
-    for (thread, events) in history.iter_mut().enumerate() {
-        for Event { start, end, step } in events {
-            if let Call::Rename { from: Source::Name(_), to, flags, raced, .. } = step {
-                *raced = *flags != RenameFlags::NOREPLACE
-                    && arrivals.iter().any(|&(mount, name, from, until)| {
-                        mount != thread % MOUNTS && name == *to && from < *end && *start < until
-                    });
-            }
-        }
     }
 }
 
@@ -125,10 +98,14 @@ pub(super) fn act(dir: &Path, thread: usize, mut rng: Rng, clock: &Clock) -> Vec
         clock.time(|| {
             let result = renameat_with(CWD, &source, CWD, &path, flags).map_err(io::Error::from);
             let error = result.as_ref().err().map(io::Error::kind);
-            let usual =
-                matches!(error, None | Some(ErrorKind::NotFound | ErrorKind::AlreadyExists));
+            let usual = match error {
+                None | Some(ErrorKind::NotFound | ErrorKind::AlreadyExists) => true,
+                // The kernel starts an exchange over only once if another node overtakes it.
+                Some(ErrorKind::StaleNetworkFileHandle) => flags == RenameFlags::EXCHANGE,
+                Some(_) => false,
+            };
             assert!(usual, "rename of {source:?} to {path:?} with {flags:?}: {result:?}");
-            Call::Rename { from, to: name, flags, error, raced: false }
+            Call::Rename { from, to: name, flags, error }
         })
     };
     (0..CALLS_PER_THREAD).map(call).collect()

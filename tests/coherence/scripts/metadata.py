@@ -7,11 +7,13 @@ import stat
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from cases import (
     SMALL_AND_LARGE,
+    Child,
     at_least,
     case,
     eventually,
@@ -241,6 +243,45 @@ def crossed_renames_make_no_loop(a: Path, b: Path) -> None:
     (a / "y").mkdir()
     together(lambda: tuck(a, "x", "y"), lambda: tuck(b, "y", "x"))
     expect(sorted(os.listdir(a)), ["x", "y"], "both are still in the tree")
+
+
+@case
+def one_node_claims_each_file_by_renaming_it(a: Path, b: Path) -> None:
+    def claim(mount: Path, me: int) -> int:
+        waiting, taken, won = ro(mount / "waiting"), ro(mount / "taken"), 0
+        for n in range(files):
+            os.write(pipes[me][1], b"x")
+            os.read(pipes[1 - me][0], 1)
+            with suppress(FileNotFoundError):
+                if n % 2:
+                    os.rename(str(n), str(n), src_dir_fd=waiting, dst_dir_fd=taken)
+                else:
+                    os.rename(mount / f"waiting/{n}", mount / f"waiting/{n}.taken")
+                won += 1
+        return won
+
+    files, pipes = 600, [os.pipe(), os.pipe()]
+    for folder in "waiting", "taken":
+        (a / folder).mkdir()
+    for n in range(files):
+        (a / f"waiting/{n}").touch()
+    expect(sum(together(lambda: claim(a, 0), lambda: claim(b, 1))), files, "renames that succeeded")
+
+
+@case
+def rename_follows_a_look_at_the_old_name(a: Path, b: Path) -> None:
+    """Its first lookup finds what the one before it found elsewhere, as a second lookup might."""
+    folders = []
+    for folder in "123":
+        (a / folder).mkdir()
+        folders.append(ro(a / folder))
+    (a / "1/f").touch()
+    os.stat("f", dir_fd=folders[0])
+    Child(os.rename, b / "1/f", b / "2/f").result()
+    os.rename("f", "f", src_dir_fd=folders[1], dst_dir_fd=folders[2])
+    os.link(a / "3/f", a / "3/g")
+    os.rename("f", "g", src_dir_fd=folders[2], dst_dir_fd=folders[2])
+    expect(sorted(os.listdir(b / "3")), ["f", "g"], "a rename onto another link does nothing")
 
 
 @case

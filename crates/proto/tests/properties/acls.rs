@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use plait_proto::acl::{self, Acl};
+use plait_proto::rights::{Access, Caller, Checked, Credentials};
 use plait_proto::{Attr, Body, FsError, Ino, Special, Timestamp};
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
@@ -131,6 +132,31 @@ proptest! {
             let granted = model.candidates(uid, &gids).iter().any(|r| r & wanted == wanted);
             prop_assert_eq!(acl::permits(&attr, uid, &gids, wanted), granted);
         }
+    }
+
+    #[test]
+    fn a_caller_without_credentials_gets_only_what_any_groups_would(
+        model in models(), uid in IDS, gid in IDS, groups in vec(IDS, 0..4), wanted in 1..8_u16,
+    ) {
+        let attr = attr(model.mode(), Some(model.acl()).filter(Acl::is_extended));
+        let bare = Caller::new(uid, gid);
+        let full = bare.clone().with(Credentials { groups, ..Credentials::default() });
+        let may = |caller: &Caller| caller.check_access(&attr, wanted).is_ok();
+        prop_assert!(!may(&bare) || may(&full));
+    }
+
+    #[test]
+    fn a_kernel_s_check_counts_only_for_the_inode_that_it_saw(seen in models(), now in models()) {
+        let [seen, now] = [seen, now].map(|model| attr(model.mode(), Some(model.acl())));
+        let stranger = Caller::new(IDS.end, IDS.end);
+        let owner = Checked::Owner { ino: seen.ino, uid: seen.uid, gid: seen.gid };
+        let checked = vec![owner, Checked::Access(seen.ino, Access::of(&seen))];
+        let vouched = Caller { checked, ..stranger.clone() };
+        prop_assert_eq!(vouched.check_owner_or_writer(&seen), Ok(()));
+        prop_assume!(seen != now);
+        prop_assert_eq!(vouched.check_owner_or_writer(&now), stranger.check_owner_or_writer(&now));
+        let given_away = Attr { uid: 1, ..seen };
+        prop_assert!(vouched.check_owner(&given_away).is_err());
     }
 
     #[test]
