@@ -172,11 +172,9 @@ impl Fs {
 
     pub(crate) async fn set_attr(&self, process: Caller, mut set: SetAttr) -> FsResult<Attr> {
         let ino = set.ino;
-        // This is how `chown(-1, -1)` arrives, and the kernel has checked nothing.
         if set == (SetAttr { ino, ..SetAttr::default() }) {
             let attr = self.client.identity(ino).await.or_else(|error| self.removed(ino, error))?;
-            set.drop_setid =
-                attr.kind() != Kind::Directory && process.uid == attr.uid && process.uid != 0;
+            set = Box::pin(self.complete_chown(process, &attr)).await?;
         }
         let set = &set;
         let change = |caller| async move {

@@ -10,11 +10,12 @@ use std::future::ready;
 use plait_client::File;
 use plait_proto::change::{Place, SetAttr};
 use plait_proto::rights::{self, Capability, Credentials};
-use plait_proto::{Attr, FsError, FsResult, Ino};
+use plait_proto::{Attr, FsError, FsResult, Ino, SETGID, SETUID};
 
 use crate::Fs;
 use crate::caller::Caller;
 use crate::residents::Certainty;
+use crate::syscall::Syscall;
 
 /// The inodes against which the kernel has checked a request. It checks none for an ioctl.
 #[derive(Clone, Copy, Default)]
@@ -75,6 +76,25 @@ impl Fs {
         let attr = self.client.identity(file.ino()).await?;
         let matters = attr.mode != attr.unprivileged_mode();
         Ok(if matters { !credentials(process).has(Capability::Fsetid) } else { process.uid != 0 })
+    }
+
+    /// The change that an empty SETATTR stands for. That is how `chown(-1, -1)` arrives, unchecked,
+    /// but the kernel also sends one before some writes.
+    pub(crate) async fn complete_chown(&self, process: Caller, attr: &Attr) -> FsResult<SetAttr> {
+        let nothing = SetAttr { ino: attr.ino, ..SetAttr::default() };
+        if attr.mode & (SETUID | SETGID) == 0 || attr.dir().is_some() {
+            return Ok(nothing);
+        }
+        let is_plain_owner = process.uid == attr.uid && process.uid != 0;
+        if !Syscall::of(process).await.map_or(is_plain_owner, |call| call.is_chown()) {
+            return Ok(nothing);
+        }
+        let caller = rights::Caller::new(process.uid, process.gid).with(credentials(process));
+        let mode = caller.limit_setgid(attr.unprivileged_mode(), attr, attr.gid)?;
+        if mode != attr.mode {
+            caller.check_owner(attr)?;
+        }
+        Ok(SetAttr { drop_setid: true, drop_setgid: mode & SETGID == 0, ..nothing })
     }
 
     /// Follows a write. A setgid bit that grants nothing outlasts only a writer in the group.

@@ -96,6 +96,14 @@ impl Syscall {
         self.number == libc::SYS_ftruncate
     }
 
+    pub(crate) fn is_chown(&self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        if [libc::SYS_chown, libc::SYS_lchown].contains(&self.number) {
+            return true;
+        }
+        [libc::SYS_fchown, libc::SYS_fchownat].contains(&self.number)
+    }
+
     pub(crate) fn rename(&self) -> Option<RenameCall> {
         let [first, second, _, fourth, fifth, _] = self.arguments;
         let at = |flags| RenameCall { from_dir: first as i32, from: second, to: fourth, flags };

@@ -178,6 +178,16 @@ def writers_outside_the_group_clear_setgid(a: Path, b: Path) -> None:
 
 
 @case
+def chown_that_names_nobody_clears_setid(a: Path, b: Path) -> None:
+    (a / "f").touch()
+    (a / "f").chmod(0o6777)
+    with acting_as(ALICE), refused(errno.EPERM):
+        os.chown(b / "f", -1, -1)
+    os.chown(b / "f", -1, -1)
+    expect(mode(a / "f"), "777", "after root's chown")
+
+
+@case
 def revoked_acl_ends_whatever_the_kernel_has(a: Path, b: Path) -> None:
     (b / "d").mkdir()
     (b / "d/x").touch()
