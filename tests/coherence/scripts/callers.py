@@ -207,7 +207,7 @@ def revoked_acl_ends_whatever_the_kernel_has(a: Path, b: Path) -> None:
         os.stat("x", dir_fd=folder)
 
 
-def refused_behind_chmod(meter: Meter, a: Path, b: Path, name: str, job: Callable[[], None]) -> None:
+def lose_to_chmod(meter: Meter, a: Path, b: Path, name: str, job: Callable[[], None]) -> None:
     """Alice's kernel allows the job while a chmod waits for a third node, so it comes second."""
 
     def as_alice() -> None:
@@ -250,7 +250,7 @@ def queued_changes_meet_the_new_mode(a: Path, b: Path) -> None:
         ("f", lambda: os.truncate(a / "f", 5)),
     ]
     for name, job in jobs:
-        refused_behind_chmod(meter, a, b, name, job)
+        lose_to_chmod(meter, a, b, name, job)
     expect((os.listdir(b / "d"), (b / "f").stat().st_size), (["f"], 0), "names and size")
 
 
