@@ -6,7 +6,10 @@ use std::os::unix::fs::{FileExt, chown};
 use std::thread;
 
 use plait_harness::{Cluster, NOBODY, Signal, eventually, repository, require_tool};
-use rustix::fs::{FallocateFlags, fallocate};
+use rustix::fs::{
+    AtFlags, CWD, FallocateFlags, Mode, OFlags, RenameFlags, fallocate, linkat, open, renameat_with,
+};
+use rustix::io::Errno;
 use serde_json::Value;
 
 use crate::{MIB, assert_clean, assert_has, cluster, nobody, refused, root, shared};
@@ -61,7 +64,7 @@ fn four_writers_on_two_mounts_stop_at_a_hard_limit() {
     for name in [|n| format!("own{n}"), |_| "shared".into()] as [fn(u64) -> String; 2] {
         let written = fill(&cluster, name);
         println!("{} MiB were written under a limit of 100", written / MIB);
-        assert!((96 * MIB..=108 * MIB).contains(&written), "{} MiB", written / MIB);
+        assert!((96 * MIB..=100 * MIB).contains(&written), "{} MiB", written / MIB);
         let counted =
             root(&cluster, "du -sB1 $OTHER | cut -f1").ok().trim().parse::<u64>().unwrap();
         assert!(counted >= written, "a write that was not refused is lost");
@@ -169,9 +172,17 @@ fn no_route_leads_past_a_hard_limit() {
     root(&cluster, "plait setquota -u nobody -B 256K .").ok();
     let script = cluster.scratch().join("routes.py");
     fs::copy(repository().join("tests/storage/scripts/quota_routes.py"), &script).unwrap();
-    for route in
-        ["truncate", "sparse", "promotion", "fallocate", "xattr", "acl", "symlink", "promised"]
-    {
+    for route in [
+        "truncate",
+        "sparse",
+        "scattered",
+        "promotion",
+        "fallocate",
+        "xattr",
+        "acl",
+        "symlink",
+        "promised",
+    ] {
         let said = nobody(&cluster, "python3 -IB $1 $2").arg(&script).arg(route).ok();
         assert_eq!(said, "EDQUOT\n", "{route}");
         cluster.settle();
@@ -192,6 +203,33 @@ fn a_shrink_or_a_hole_frees_its_room_for_the_next_call() {
     fallocate(&open, punch, 0, 14 * MIB).unwrap();
     let next = owned_by_nobody(&cluster, 1, "c");
     fallocate(&next, FallocateFlags::empty(), 0, 14 * MIB).unwrap();
+}
+
+#[test]
+fn a_mapping_is_stopped_at_the_limit_and_loses_nothing() {
+    for options in ["", "page_cache"] {
+        let cluster = shared(cluster().options(options));
+        let Some(cluster) = cluster.filter(|_| require_tool("python3")) else { return };
+        root(&cluster, "plait setquota -u nobody -B 2M .").ok();
+        let script = cluster.scratch().join("mapped.py");
+        fs::copy(repository().join("tests/storage/scripts/quota_mapped.py"), &script).unwrap();
+        nobody(&cluster, "python3 -IB $1 file $OTHER/file").arg(&script).ok();
+    }
+}
+
+#[test]
+fn what_a_writer_has_buffered_counts_when_its_file_joins_a_project() {
+    let Some(cluster) = shared(cluster().options("flush_after=60s")) else { return };
+    root(&cluster, "mkdir p; plait project -p 1 p; touch p/old; plait setquota -p 1 -B 100K .")
+        .ok();
+    let [new, old, linked] = ["new", "p/old", "p/linked"].map(|name| cluster.mount(0).join(name));
+    let mut named = File::create(&new).unwrap();
+    let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+    let mut unnamed = File::from(open(cluster.mount(0), flags, Mode::RUSR).unwrap());
+    named.write_all(&[1; 500_000]).unwrap();
+    assert_eq!(renameat_with(CWD, old, CWD, new, RenameFlags::EXCHANGE), Err(Errno::DQUOT));
+    unnamed.write_all(&[1; 500_000]).unwrap();
+    assert_eq!(linkat(&unnamed, "", CWD, linked, AtFlags::EMPTY_PATH), Err(Errno::DQUOT));
 }
 
 /// The kernel answers such a failure by cutting the file to the size that it last knew.

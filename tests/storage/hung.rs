@@ -82,7 +82,6 @@ fn a_hung_disk_leaves_its_servers_other_target_alone_and_is_named() {
     server.wait().ok();
 }
 
-/// A hung disk still answers what its cache knows, so a client cannot find out by asking it.
 #[test]
 fn changes_that_wait_for_a_hung_disk_leave_their_slots_to_others() {
     if !can_make_disks() || !require_tool("fsfreeze") {
@@ -101,8 +100,16 @@ fn changes_that_wait_for_a_hung_disk_leave_their_slots_to_others() {
     let work = r#"for n in {1..5}; do head -c 200K /dev/zero >"$1"; truncate -s 100K "$1"; sleep 0.5; done"#;
     Cmd::shell(work).arg(healthy[0].join("file")).timeout(AT_ONCE_SECONDS).ok();
     assert_holds(&healthy[1].join("file"), &[0; 100 * KIB]);
+
+    // These wait for the first mount, which cannot flush.
+    let chmods = r#"for n in {0..599}; do chmod 600 "$1/$n" & done; echo started; wait"#;
+    let chmods = Cmd::shell(chmods).arg(&hung[1]).timeout(180).spawn();
+    eventually("the changes wait", 60, || chmods.stdout().contains("started"));
+    let work = r#"for n in {1..5}; do mkdir "$1/$n"; sleep 0.5; done"#;
+    Cmd::shell(work).arg(&healthy[1]).timeout(AT_ONCE_SECONDS).ok();
     assert!(!crowd.has_ended(), "{}", crowd.stderr());
     drop(frozen);
+    chmods.wait().ok();
     crowd.wait().ok();
     assert!(fs::read(hung[1].join("0")).unwrap().starts_with(b"small"));
 }

@@ -1,14 +1,17 @@
 //! Quotas on bytes: before a write may grow a file, the MDS has promised it the room.
 
+mod pages;
+
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
 use plait_proto::mds::GetAttr;
 use plait_proto::quota::{Allow, Allowance, Ownership, Regime};
 use plait_proto::{Attr, FsError, FsResult, Generation, INLINE_BYTES, Ino, MAX_FILE_BYTES, Stamp};
+use rangemap::RangeSet;
 use tokio::sync::RwLockReadGuard;
 
-use crate::node::{Node, State};
+use crate::node::{Node, Phase, State};
 use crate::objects::Striped;
 use crate::{Client, Hold};
 
@@ -28,24 +31,52 @@ pub(crate) struct Purse {
     paid: Range<u64>,
     /// That of the objects which `paid` is about. Holes take room in the MDS, and none in objects.
     generation: Option<Generation>,
+    /// Holes that a mapping may store to, and that have been paid for in advance.
+    mapped: RangeSet<u64>,
 }
 
 /// While a write has this, what it paid is not yet to be seen in the file.
 pub(crate) type Receipt<'a> = Option<RwLockReadGuard<'a, ()>>;
 
+fn total<'a>(ranges: impl IntoIterator<Item = &'a Range<u64>>) -> u64 {
+    ranges.into_iter().map(|range| range.end - range.start).sum()
+}
+
+fn whole_blocks(range: &Range<u64>, block: u64) -> Range<u64> {
+    range.start / block * block..range.end.next_multiple_of(block)
+}
+
 impl Purse {
+    /// The parts of `range` that have not been paid for.
+    fn unpaid(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        let Range { start, end } = range;
+        let sides = [start..end.min(self.paid.start), start.max(self.paid.end)..end];
+        let sides = sides.into_iter().filter(|side| !side.is_empty());
+        sides.flat_map(|side| Vec::from_iter(self.mapped.gaps(&side)))
+    }
+
     /// Fails with the cost if that is more than is left.
-    fn pay(&mut self, range: Range<u64>, surcharge: u64, regime: Stamp) -> Result<(), u64> {
-        let is_small = self.generation.is_none() && range.end <= INLINE_BYTES;
-        let block = if is_small { SMALL_BLOCK_BYTES } else { BLOCK_BYTES };
-        let (start, end) = (range.start / block * block, range.end.next_multiple_of(block));
-        let paid = self.paid.clone();
-        let cost =
-            surcharge + end - start - end.min(paid.end).saturating_sub(start.max(paid.start));
+    fn take(&mut self, cost: u64, regime: Stamp) -> Result<(), u64> {
         if cost > 0 && (self.left.regime < regime || self.left.bytes < cost) {
             return Err(cost);
         }
         self.left.bytes -= if self.left.bytes == Allowance::UNLIMITED { 0 } else { cost };
+        Ok(())
+    }
+
+    fn is_unlimited(&self, regime: Stamp) -> bool {
+        self.left.regime >= regime && self.left.bytes == Allowance::UNLIMITED
+    }
+
+    /// Fails with the cost if that is more than is left.
+    fn pay(&mut self, range: Range<u64>, surcharge: u64, regime: Stamp) -> Result<(), u64> {
+        let is_small = self.generation.is_none() && range.end <= INLINE_BYTES;
+        let block = if is_small { SMALL_BLOCK_BYTES } else { BLOCK_BYTES };
+        let (Range { start, end }, paid) = (whole_blocks(&range, block), self.paid.clone());
+        self.take(surcharge + total(&Vec::from_iter(self.unpaid(start..end))), regime)?;
+        if start < end {
+            self.mapped.remove(start..end);
+        }
         if start <= paid.end && paid.start <= end {
             self.paid = start.min(paid.start)..end.max(paid.end);
         } else if paid.end - paid.start < WORTH_KEEPING_BYTES {
@@ -90,9 +121,17 @@ impl State {
         self.purse().pay(range, surcharge, regime)
     }
 
-    /// The room that the file takes, with all that has been written here.
+    /// The room that the file takes, with all that has been written here, or may be by a mapping.
     fn held(&self) -> u64 {
-        self.view().or_else(|| self.attr.clone()).map_or(0, |attr| attr.bytes())
+        let Some(mut attr) = self.view().or_else(|| self.attr.clone()) else { return 0 };
+        if let Some((file, data)) = attr.file_mut().zip(self.data.as_ref()) {
+            let mapped = data.purse.iter().flat_map(|purse| purse.mapped.iter());
+            let unlanded = data.dirty.iter().chain(data.landing.iter()).chain(mapped);
+            let blocks =
+                RangeSet::from_iter(unlanded.map(|range| whole_blocks(range, BLOCK_BYTES)));
+            file.buffered_bytes = total(blocks.iter());
+        }
+        attr.bytes()
     }
 
     fn purse(&mut self) -> &mut Purse {
@@ -106,7 +145,13 @@ impl State {
                 // Not the view with our own writes: it counts bytes that replace others twice.
                 let stored = self.attr.as_ref().filter(|attr| attr.size == self.size());
                 let paid = 0..stored.map_or(0, dense);
-                Purse { terms, left: Allowance::default(), paid, generation }
+                Purse {
+                    terms,
+                    left: Allowance::default(),
+                    paid,
+                    generation,
+                    mapped: RangeSet::new(),
+                }
             }
         };
         self.file_data().purse.insert(purse)
@@ -137,37 +182,37 @@ impl Client {
         offset: Option<u64>,
         length: u64,
     ) -> FsResult<Receipt<'a>> {
-        if offset.is_none_or(|offset| self.targets.may_be_too_large(offset.saturating_add(length)))
-        {
-            self.check_lengths(&hold.node.state.lock(), offset, length)?;
-        }
+        self.check_lengths(hold, offset, length)?;
         let Some(regime) = self.regime().filter(|_| length > 0) else { return Ok(None) };
-        let left = hold.node.state.lock().purse().left;
-        if left.regime >= regime && left.bytes == Allowance::UNLIMITED {
+        if hold.node.state.lock().purse().is_unlimited(regime) {
             return Ok(None);
         }
-        Box::pin(self.spend_limited(hold, offset, length)).await
+        let pay =
+            |state: &mut State, regime| state.pay(state.range_of_write(offset, length), regime);
+        Box::pin(self.spend_limited(hold, offset, pay)).await
     }
 
-    fn check_lengths(&self, state: &State, offset: Option<u64>, length: u64) -> FsResult<()> {
+    fn check_lengths(&self, hold: &Hold, offset: Option<u64>, length: u64) -> FsResult<()> {
+        if offset
+            .is_some_and(|offset| !self.targets.may_be_too_large(offset.saturating_add(length)))
+        {
+            return Ok(());
+        }
+        let state = hold.node.state.lock();
         let range = state.range_of_write(offset, length);
         let attr = state.attr.as_ref().filter(|_| self.targets.may_be_too_large(range.end));
         attr.map_or(Ok(()), |attr| self.targets.check_lengths(attr, range))
     }
 
+    /// Asks for allowances until `pay` succeeds, for bytes at `offset`, or else at the end.
     async fn spend_limited<'a>(
         &self,
         hold: &'a Hold,
         offset: Option<u64>,
-        length: u64,
+        pay: impl Fn(&mut State, Stamp) -> Result<(), u64>,
     ) -> FsResult<Receipt<'a>> {
         let node = &hold.node;
-        let range = |state: &State| state.range_of_write(offset, length);
-        let pay = || {
-            let mut state = node.state.lock();
-            let range = range(&state);
-            self.regime().map_or(Ok(()), |regime| state.pay(range, regime))
-        };
+        let pay = || self.regime().map_or(Ok(()), |regime| pay(&mut node.state.lock(), regime));
         let receipt = node.spending.read().await;
         if pay().is_ok() {
             return Ok(Some(receipt));
@@ -182,7 +227,7 @@ impl Client {
                 }
                 // Dirty bytes count in full, though some may replace others.
                 self.flush_all(node).await;
-                let start = range(&node.state.lock()).start;
+                let start = node.state.lock().range_of_write(offset, 0).start;
                 let stored = self.stored_from(hold, start / BLOCK_BYTES * BLOCK_BYTES).await?;
                 node.state.lock().purse().paid = stored;
             }
@@ -228,10 +273,17 @@ impl Client {
     pub(crate) async fn disallow(&self, ino: Ino) {
         let Some(node) = self.table.peek(ino) else { return };
         let Some(hold) = Hold::take_steady(&node, &mut node.state.lock()) else { return };
-        if let Some(_alone) = node.spending.try_write().ok().filter(|_| hold.lease.writes()) {
+        let Some(alone) = node.spending.try_write().ok().filter(|_| hold.lease.writes()) else {
+            return;
+        };
+        if node.state.lock().purse().mapped.is_empty() {
             self.flush_all(&node).await;
-            drop(self.renew(&node, 0).await);
+            return drop(self.renew(&node, 0).await);
         }
+        // Only revoking the pages shows which of them a mapping has stored to.
+        drop((alone, hold));
+        self.surrender(&node);
+        node.wait_until(|state| state.phase == Phase::Steady).await;
     }
 }
 
@@ -242,7 +294,13 @@ mod tests {
     #[test]
     fn only_blocks_that_may_be_new_are_paid_for() {
         let left = Allowance { regime: Stamp(5), bytes: 8192 };
-        let mut purse = Purse { terms: None, left, paid: 0..4096, generation: Some(Generation(1)) };
+        let mut purse = Purse {
+            terms: None,
+            left,
+            paid: 0..4096,
+            generation: Some(Generation(1)),
+            mapped: RangeSet::new(),
+        };
         assert_eq!(purse.pay(100..4000, 0, Stamp(6)), Ok(()));
         assert_eq!(purse.pay(4000..4100, 0, Stamp(6)), Err(4096), "the allowance is void");
         assert_eq!(purse.pay(4000..4100, 0, Stamp(5)), Ok(()));

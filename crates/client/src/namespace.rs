@@ -255,6 +255,10 @@ impl Client {
     }
 
     pub async fn link(&self, caller: Caller, ino: Ino, place: Place) -> FsResult<Attr> {
+        // A file without a name may go to another project, whose limit must see all that it holds.
+        if let Some(node) = self.regime().and_then(|_| self.table.peek(ino)) {
+            self.flush_all(&node).await;
+        }
         self.subject(place.dir, Op::Link { ino, place, caller }).await
     }
 
@@ -269,10 +273,12 @@ impl Client {
         // It may go to another project, whose limit must see what we have written to it.
         let counts = self.regime().is_some() && rename.from.dir != rename.to.dir;
         if counts && !self.data.unflushed.lock().is_empty() {
-            let moved =
-                Box::pin(self.lookup(rename.from.clone())).await.map(|found| found.attr.ino);
-            if let Some(node) = moved.ok().and_then(|ino| self.table.peek(ino)) {
-                self.flush_all(&node).await;
+            let swapped = (rename.mode == RenameMode::Exchange).then_some(&rename.to);
+            for place in std::iter::once(&rename.from).chain(swapped) {
+                let moved = Box::pin(self.lookup(place.clone())).await.map(|found| found.attr.ino);
+                if let Some(node) = moved.ok().and_then(|ino| self.table.peek(ino)) {
+                    self.flush_all(&node).await;
+                }
             }
         }
         self.change(Op::Rename(rename), &[]).await.map(drop)

@@ -374,8 +374,9 @@ impl Filesystem for Dispatcher {
     ) {
         let locks = owner.map_or(Locks::Inode(self.0.numbering.ino(ino)), |_| Locks::None);
         // Only a read into the page cache comes without an owner.
+        let filler = owner.is_none().then_some(req.pid());
         let work = async move |fs: Arc<Fs>| {
-            fs.read(&*fs.handles.get(fh)?, (offset, size), flags.0, owner.is_none()).await
+            fs.read(&*fs.handles.get(fh)?, (offset, size), flags.0, filler).await
         };
         self.0.serve_locked(locks, req, reply, work, |_, reply, Read { parts, hold }| {
             match &parts[..] {

@@ -8,11 +8,11 @@ use fuser::{FallocateFlags, FileHandle, FopenFlags, RequestId, WriteFlags};
 use plait_client::{Above, Allocation, Client, File, Hold, Position, Writer};
 use plait_proto::{FsError, FsResult, Ino, MAX_FILE_BYTES, MAX_PAYLOAD_BYTES, Use};
 
-use crate::Fs;
 use crate::caller::Caller;
 use crate::handles::{Open, Target};
 use crate::size::{Need, Watching, Writing};
 use crate::syscall::Syscall;
+use crate::{Fs, mappings};
 
 /// The kernel's own flag on an open for `execve`.
 const OPEN_FOR_EXEC: i32 = 0x20;
@@ -164,17 +164,19 @@ impl Fs {
         result.and(flushed)
     }
 
+    /// `filler` is the thread for which the read fills the kernel's pages, if it does.
     pub(crate) async fn read(
         &self,
         open: &Open,
         span: (u64, u32),
         flags: i32,
-        fills_pages: bool,
+        filler: Option<u32>,
     ) -> FsResult<Read> {
         let (file, range) = (open.file()?, span.0..span.0 + u64::from(span.1));
-        let attempt = || self.try_read(open, span, flags, fills_pages);
+        let attempt = || self.try_read(open, span, flags, filler);
         match self.client.giving_way(file, range.clone(), attempt).await {
-            // An eviction overtook it. Unless that cost it a lock, a reader has lost nothing.
+            // An eviction overtook it, or it gave up its lease to find room for its pages. Unless
+            // that cost it a lock, a reader has lost nothing.
             Err(FsError::Evicted | FsError::LeaseLost) => {
                 Box::pin(self.client.giving_way(file, range, attempt)).await
             }
@@ -187,10 +189,11 @@ impl Fs {
         open: &Open,
         (offset, length): (u64, u32),
         flags: i32,
-        fills_pages: bool,
+        filler: Option<u32>,
     ) -> FsResult<Read> {
         let file = open.file()?;
         let range = offset..offset + u64::from(length);
+        let fills_pages = filler.is_some();
         let _parked = fills_pages.then(|| self.kernel.park(file.ino(), range.clone()));
         let hold = self.client.hold_to_read(file, fills_pages).await?;
         if fills_pages {
@@ -201,7 +204,12 @@ impl Fs {
             self.client.touch(file);
         }
         let uncached = flags & libc::O_DIRECT != 0 && !fills_pages;
-        Ok(Read { parts: self.client.read(file, &hold, offset, length, uncached).await?, hold })
+        let parts = self.client.read(file, &hold, offset, length, uncached).await?;
+        if let Some(pid) = filler {
+            let may_store = || mappings::may_store(pid, self.numbering.node(file.ino()));
+            self.client.reserve_pages(&hold, (offset, &parts), may_store).await?;
+        }
+        Ok(Read { parts, hold })
     }
 
     /// Returns the length, and what must be told of its success just before the reply.
@@ -345,7 +353,7 @@ impl Fs {
                 let wanted = (length - copied).min(MAX_PAYLOAD_BYTES as u64) as u32;
                 // Never two holds at once: each could be what the other's recall waits for.
                 let data = Bytes::from(
-                    self.read(from, (from_offset + copied, wanted), 0, false).await?.parts.concat(),
+                    self.read(from, (from_offset + copied, wanted), 0, None).await?.parts.concat(),
                 );
                 let (at, bytes) = (to_offset + copied, data.len() as u64);
                 if bytes > 0 {

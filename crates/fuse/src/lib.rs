@@ -14,6 +14,7 @@ mod jobs;
 mod kernel;
 mod listings;
 mod locks;
+mod mappings;
 mod mounting;
 mod moves;
 mod notices;

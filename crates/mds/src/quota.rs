@@ -219,17 +219,18 @@ impl Mds {
         self.sync().await.map(|()| tagged.into_iter().map(u64::from).sum())
     }
 
-    /// What a file takes now, by what its objects say.
-    async fn polled_bytes(&self, attr: &Attr) -> FsResult<u64> {
+    /// What a file takes by what its objects say, for [`Book::latest_held`].
+    async fn polled_bytes(&self, attr: &Attr) -> FsResult<(Option<u64>, u64)> {
+        let before = self.tables.ledger.lock().book.held(attr.ino);
         let blocks =
             self.poll(attr, PollKind::Plain).await?.into_iter().map(|(_, stat)| stat.blocks);
         let data_bytes = blocks.fold(0, u64::saturating_add).saturating_mul(512);
-        Ok(data_bytes.saturating_add(attr.metadata_bytes()))
+        Ok((before, data_bytes.saturating_add(attr.metadata_bytes())))
     }
 
     /// Waits for no recall, so a client may ask while it has a lease that is being recalled.
     pub(crate) async fn allow(&self, connection: &Connection, call: Allow) -> FsResult<Allowance> {
-        let Allow { ino, mut held, wanted } = call;
+        let (Allow { ino, held, wanted }, mut polled) = (call, None);
         let written = |cx: &mut Context| match cx.own_lease(ino) {
             Some(lease) if lease.writes() => Ok((lease, cx.file(ino)?.attr)),
             _ => Err(Stop::Fail(FsError::LeaseLost)),
@@ -237,20 +238,21 @@ impl Mds {
         let (lease, attr) = self.run(connection, written).await?;
         let owner = Ownership::of(&attr);
         if lease == Lease::Direct && self.tables.ledger.lock().book.limits_bytes(owner) {
-            held = self.polled_bytes(&attr).await?;
+            polled = Some(self.polled_bytes(&attr).await?);
         }
         let began = Instant::now();
         loop {
             let ask = |cx: &mut Context| {
                 let (attr, time) = (written(cx)?.1, cx.time());
                 let book = &mut self.tables.ledger.lock().book;
+                let held = polled.map_or(held, |polled| book.latest_held(ino, polled));
                 let most = if wanted == 0 { 0 } else { u64::MAX };
                 let allowance = book.allow((cx.session, &attr), held, (wanted, most), time);
                 let short = book.short(Ownership::of(&attr), wanted, time);
                 let freeing = book.is_freeing(&short) && cx.now < began + FREEING;
-                Ok((allowance, freeing, short))
+                Ok((allowance, freeing, short, attr))
             };
-            let (allowance, freeing, short) = self.run(connection, ask).await?;
+            let (allowance, freeing, short, attr) = self.run(connection, ask).await?;
             if allowance.bytes >= wanted {
                 return Ok(allowance);
             }
@@ -260,7 +262,7 @@ impl Mds {
             }
             sleep(RETRY).await;
             if lease == Lease::Direct {
-                held = self.polled_bytes(&attr).await?;
+                polled = Some(self.polled_bytes(&attr).await?);
             }
         }
     }
@@ -302,12 +304,13 @@ impl Mds {
 
     /// Only the objects know how much of its allowance a writer had used when it left.
     async fn count_departed(&self, attr: Attr, mut writers: Vec<SessionId>) {
-        let Ok(held) = self.polled_bytes(&attr).await else { return };
+        let Ok(polled) = self.polled_bytes(&attr).await else { return };
         let mut state = self.state();
         writers.extend(state.writers(attr.ino));
         // The objects lack what an Exclusive holder has not sent.
-        let held = Some(held).filter(|_| state.lease_kind(attr.ino) != Some(Lease::Exclusive));
-        self.tables.ledger.lock().book.measured(attr.ino, held, &writers);
+        let polled = Some(polled).filter(|_| state.lease_kind(attr.ino) != Some(Lease::Exclusive));
+        let book = &mut self.tables.ledger.lock().book;
+        book.measured(attr.ino, polled.map(|polled| book.latest_held(attr.ino, polled)), &writers);
     }
 }
 

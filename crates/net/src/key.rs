@@ -70,8 +70,9 @@ impl Key {
         file.take(MAX_FILE_BYTES).read_to_end(&mut bytes).map_err(unreadable)?;
         let key = Self::parse(&String::from_utf8_lossy(&bytes), path)?;
         if mode & 0o077 != 0 {
+            let shown = path.display();
             tracing::warn!(
-                "the key {path:?} is open to other users, and whoever reads it can act as anyone \
+                "the key {shown} is open to other users, and whoever reads it can act as anyone \
                  on the filesystem; run `chmod 600` on it"
             );
         }

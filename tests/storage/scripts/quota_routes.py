@@ -19,6 +19,12 @@ def sparse(fd: int, _: str) -> None:
     os.pwrite(fd, b"x", 60 * KIB)
 
 
+def scattered(fd: int, _: str) -> None:
+    """Each byte takes a block of its own."""
+    for block in range(32, 1000):
+        os.pwrite(fd, b"x", block * 4 * KIB)
+
+
 def promotion(fd: int, _: str) -> None:
     """The holes that were paid for in the MDS are not there in an object."""
     os.ftruncate(fd, 64 * KIB)

@@ -339,6 +339,17 @@ impl Book {
         self.growing.iter().filter(|(_, file)| counts(file.owner)).map(|(ino, _)| *ino).collect()
     }
 
+    /// What the file took when a writer last asked, while it has allowances out.
+    pub(crate) fn held(&self, ino: Ino) -> Option<u64> {
+        self.growing.get(&ino).map(|file| file.held)
+    }
+
+    /// What a file takes that was `polled`, if it was known to take `before` when the poll began.
+    /// Another writer's poll may have begun later and ended sooner.
+    pub(crate) fn latest_held(&self, ino: Ino, (before, polled): (Option<u64>, u64)) -> u64 {
+        self.held(ino).filter(|now| Some(*now) != before).map_or(polled, |now| now.max(polled))
+    }
+
     pub(crate) fn grantees(&self, ino: Ino) -> impl Iterator<Item = SessionId> {
         self.growing.get(&ino).into_iter().flat_map(|file| &file.grants).map(|grant| grant.0)
     }
