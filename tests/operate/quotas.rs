@@ -403,8 +403,10 @@ fn a_writer_waits_for_a_removed_files_room_unless_it_is_open() {
     stall.arg(cluster.pid("mds").to_string()).ok();
     writer.wait().ok();
 
-    let _open = File::open(cluster.mount(1).join("new")).unwrap();
+    let open = File::open(cluster.mount(1).join("new")).unwrap();
     refused(nobody(&cluster, "rm new; touch more"), OVER);
+    drop(open);
+    nobody(&cluster, "touch more").ok();
 }
 
 #[test]

@@ -45,7 +45,8 @@ fn the_room_of_a_removed_or_emptied_file_is_there_for_the_next_write() {
     let (source, data) = (cluster.scratch().join("source"), noise(disk.available_bytes() * 3 / 4));
     fs::write(&source, &data).unwrap();
     let work = r#"cd "$2"; put() { dd if="$1" of="$2" bs=1M conv=fsync status=none; }
-        put "$1" old; rm old; put "$1" new; put "$1" new; : >new; fallocate -l "$3" last"#;
+        put "$1" old; rm old; put "$1" new; put "$1" new; : >new; fallocate -l "$3" open
+        exec 3<open; rm open; sleep 3; exec 3<&-; put "$1" last"#;
     Cmd::shell(&format!("set -e; {work}"))
         .arg(&source)
         .arg(cluster.mount(0))

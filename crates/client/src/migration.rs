@@ -124,13 +124,13 @@ impl Client {
             from,
             sources: attr.stripes().collect(),
             written: file.written,
-            is_sparse: attr.bytes() < end,
+            is_sparse: attr.data_bytes() < end,
             rest: 0..end,
             data: None,
             made: BTreeMap::new(),
             kept: Instant::now(),
             copied: 0,
-            total: attr.bytes().min(end),
+            total: attr.data_bytes().min(end),
         }))
     }
 }

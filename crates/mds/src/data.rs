@@ -52,6 +52,7 @@ impl State<'_> {
             let mut txn = Txn::default();
             for holding in round {
                 let given_up = self.leases(holding.ino).give_back(session, holding);
+                self.expect_deletion(holding.ino);
                 if given_up == Some(Lease::Exclusive) && !holding.lost_writes {
                     // The holder has committed the size, so the objects need not be asked.
                     // After a loss they must: some of those that it wrote may be gone.

@@ -27,12 +27,14 @@ use crate::records::{Inode, Phase};
 use crate::request::{Context, Step, Stop};
 use crate::settings::Setting;
 use crate::state::{Mds, State};
-use crate::tables::{Tables, Txn};
+use crate::tables::{Ledger, Tables, Txn};
 
 /// How long a writer near its limit waits for room that others were promised and may not need.
 const SQUEEZE: Duration = Duration::from_secs(3);
 /// And for unlinked files to be deleted, which takes a second, or two with a recall.
 pub(crate) const FREEING: Duration = Duration::from_secs(5);
+/// The last close of an unlinked file is heard of within this time after `close` has returned.
+pub(crate) const CLOSING: Duration = Duration::from_millis(100);
 const RETRY: Duration = Duration::from_millis(10);
 const SWEEP_EVERY: Duration = Duration::from_secs(1);
 /// A client that takes longer over the news of a limit has it from its next heartbeat.
@@ -51,6 +53,14 @@ fn revised(limit: Limit, NewLimit { soft, hard, grace }: NewLimit) -> FsResult<L
     }
     let over_since = limit.over_since.filter(|_| soft == limit.soft);
     Ok(Limit { soft, hard, grace: grace.or(limit.grace), over_since })
+}
+
+impl Ledger {
+    /// Whether a request that has waited this long may yet get the room of an unlinked file.
+    fn may_free(&self, accounts: &[Account], waited: Duration) -> bool {
+        self.book.is_freeing(accounts) && waited < FREEING
+            || !self.orphans.is_empty() && waited < CLOSING
+    }
 }
 
 impl Tables {
@@ -108,7 +118,7 @@ impl Context<'_> {
             ledger.book.contested.extend(short);
             tables.transferred.notify_one();
         }
-        let hopeful = (is_promised || ledger.book.is_freeing(accounts)) && self.age() < FREEING;
+        let hopeful = is_promised && self.age() < FREEING || ledger.may_free(accounts, self.age());
         drop(ledger);
         self.admit([])?;
         Err(if hopeful {
@@ -174,6 +184,16 @@ impl Context<'_> {
 }
 
 impl State<'_> {
+    /// The room of an unlinked file is worth waiting for again once nobody has it open.
+    pub(crate) fn expect_deletion(&mut self, ino: Ino) {
+        let shard = self.shards.of(ino);
+        let orphan = shard.cache.peek(&ino).filter(|inode| inode.attr.nlink == 0);
+        let owner = orphan.map(|inode| Ownership::of(&inode.attr));
+        if let Some(owner) = owner.filter(|_| !shard.leases.is_open(ino)) {
+            self.tables.ledger.lock().book.expect(ino, owner, 0);
+        }
+    }
+
     fn writers(&mut self, ino: Ino) -> Vec<SessionId> {
         let written = self.lease_kind(ino).is_some_and(Lease::writes);
         self.leases(ino).lessees(ino).filter(|_| written).collect()
@@ -244,12 +264,13 @@ impl Mds {
         loop {
             let ask = |cx: &mut Context| {
                 let (attr, time) = (written(cx)?.1, cx.time());
-                let book = &mut self.tables.ledger.lock().book;
+                let mut ledger = self.tables.ledger.lock();
+                let book = &mut ledger.book;
                 let held = polled.map_or(held, |polled| book.latest_held(ino, polled));
                 let most = if wanted == 0 { 0 } else { u64::MAX };
                 let allowance = book.allow((cx.session, &attr), held, (wanted, most), time);
                 let short = book.short(Ownership::of(&attr), wanted, time);
-                let freeing = book.is_freeing(&short) && cx.now < began + FREEING;
+                let freeing = ledger.may_free(&short, cx.now - began);
                 Ok((allowance, freeing, short, attr))
             };
             let (allowance, freeing, short, attr) = self.run(connection, ask).await?;

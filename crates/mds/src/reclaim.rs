@@ -74,6 +74,8 @@ impl State<'_> {
             if self.leases(ino).in_use(ino) || self.is_busy(ino) {
                 self.leases(ino).recall_idle(ino);
                 if self.leases(ino).is_open(ino) {
+                    // Its last close then finds it in the cache.
+                    drop(self.inode(ino));
                     self.tables.ledger.lock().book.stop_expecting(ino);
                 }
                 continue;

@@ -134,9 +134,15 @@ impl Book {
         if let Some(sweeps) = self.stop_expecting(ino).or(was_linked.then_some(0))
             && let Some(Charge { owner, unlinked: true, .. }) = after
         {
-            self.dying.insert(ino, (owner, sweeps));
-            owner.accounts().into_iter().for_each(|a| self.tabs.entry(a).or_default().dying += 1);
+            self.expect(ino, owner, sweeps);
         }
+    }
+
+    /// The unlinked file may be about to go, and has outlasted this many sweeps.
+    pub(crate) fn expect(&mut self, ino: Ino, owner: Ownership, sweeps: u8) {
+        self.stop_expecting(ino);
+        self.dying.insert(ino, (owner, sweeps));
+        owner.accounts().into_iter().for_each(|a| self.tabs.entry(a).or_default().dying += 1);
     }
 
     /// Nobody is to wait for this file's room any more. Returns its sweeps, if anyone might have.

@@ -20,7 +20,7 @@ use tokio::time::{sleep, timeout};
 
 use super::TICK;
 use super::sweep::Sweeps;
-use crate::quota::FREEING;
+use crate::quota::{CLOSING, FREEING};
 use crate::records::{Garbage, Inode, Mover, Phase, legible};
 use crate::state::{Mds, State};
 use crate::tables::Txn;
@@ -169,7 +169,10 @@ enum Visit {
 impl Mds {
     /// See [`FreeSpace`](plait_proto::cluster::FreeSpace).
     pub(crate) async fn free_space(&self) -> FsResult<()> {
-        let began = Instant::now();
+        let (began, has_orphans) = (Instant::now(), !self.tables.ledger.lock().orphans.is_empty());
+        if has_orphans {
+            sleep(CLOSING).await;
+        }
         let mut dying = Vec::from_iter(self.tables.ledger.lock().book.dying());
         while let Some(&ino) = dying.last().filter(|_| began.elapsed() < FREEING) {
             let is_dying = self.tables.ledger.lock().book.is_dying(ino);
