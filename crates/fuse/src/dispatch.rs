@@ -88,8 +88,8 @@ impl Filesystem for Dispatcher {
             req,
             reply,
             async move |fs| Ok(fs.mind_caps(fs.lookup(caller, place?).await?)),
-            |fs, reply, found| {
-                let (lifetime, attr) = fs.show(&found, Route::Lookup);
+            move |fs, reply, found| {
+                let (lifetime, attr) = fs.show(&found, Route::Lookup { thread: caller.pid });
                 reply.entry_with_ttls(&lifetime, &Duration::ZERO, &attr, GENERATION);
             },
         );
@@ -524,11 +524,12 @@ impl Filesystem for Dispatcher {
         offset: u64,
         reply: ReplyDirectoryPlus,
     ) {
+        let thread = req.pid();
         let locks = Locks::Inode(self.0.numbering.ino(dir));
         let dir = self.0.numbering.ino(dir);
         let work = async move |fs: Arc<Fs>| fs.list((dir, fh), Cookie(offset)).await;
         self.0.serve_locked(locks, req, reply, work, move |fs, reply, page| {
-            fs.list_with_inodes((dir, fh), Cookie(offset), &page, reply);
+            fs.list_with_inodes((dir, fh), (thread, Cookie(offset)), &page, reply);
         });
     }
 

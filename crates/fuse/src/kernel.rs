@@ -29,14 +29,13 @@ use crate::notices::Notices;
 use crate::residents::Residents;
 use crate::shown::{MARGIN, Shown};
 use crate::size::Route;
+use crate::syscall::is_behind;
 
 /// From these versions on, the kernel discards such a reply if an invalidation has overtaken it.
 const ORDERS_GETATTR: Version = Version(7, 32);
 pub(crate) const ORDERS_LOOKUP: Version = Version(7, 42);
 /// How soon to look again whether a reply has arrived.
 const LOOK_AGAIN: Duration = Duration::from_millis(1);
-/// How long to keep looking out for a reply that has missed the [`MARGIN`].
-const LATE_ARRIVAL: Duration = Duration::from_secs(30);
 /// More ranges than this are remembered as one that covers them all.
 const MAX_RANGES: usize = 32;
 
@@ -45,9 +44,9 @@ const MAX_RANGES: usize = 32;
 struct Cached {
     /// The kernel may have attributes that have not expired.
     attrs: bool,
-    /// When it was last given some in a reply that may be what makes its inode. An invalidation
-    /// that comes before that finds nothing, and so does not stop them.
-    newborn: Option<Instant>,
+    /// When it was last given some in a reply that may be what makes its inode, and for which
+    /// thread. An invalidation that comes before that finds nothing, and so does not stop them.
+    newborn: Option<(Instant, u32)>,
     names: Option<Box<Shown>>,
     pages: RangeSet<u64>,
     /// Counts additions to `pages`.
@@ -124,7 +123,7 @@ impl Kernel {
     pub(crate) fn attr_lifetime(&self, described: &Described, route: Route) -> Duration {
         let is_ordered = match route {
             Route::Getattr => self.abi.get() >= Some(&ORDERS_GETATTR),
-            Route::Lookup => self.abi.get() >= Some(&ORDERS_LOOKUP),
+            Route::Lookup { .. } => self.abi.get() >= Some(&ORDERS_LOOKUP),
             Route::Probe | Route::Create | Route::Setattr | Route::Link => false,
         };
         let Some((lifetime, _)) = described.keep.as_ref().filter(|_| is_ordered) else {
@@ -133,8 +132,8 @@ impl Kernel {
         let mut shard = self.shard(described.attr.ino);
         let cached = shard.entry(described.attr.ino).or_default();
         cached.attrs = true;
-        if route == Route::Lookup {
-            cached.newborn = Some(Instant::now());
+        if let Route::Lookup { thread } = route {
+            cached.newborn = Some((Instant::now(), thread));
         }
         *lifetime
     }
@@ -219,21 +218,13 @@ impl Kernel {
     }
 
     /// An inode that is missing, and not forgotten, may be in a reply that has yet to arrive.
-    async fn drop_attrs(self: Arc<Self>, ino: Ino, newborn: Option<Instant>) {
-        let patience = newborn.map_or(Duration::ZERO, |at| MARGIN.saturating_sub(at.elapsed()));
-        if !self.drop_attrs_within(ino, patience).await && newborn.is_some() {
-            let runtime = self.runtime.clone();
-            runtime.spawn(async move { self.drop_attrs_within(ino, LATE_ARRIVAL).await });
-        }
-    }
-
-    async fn drop_attrs_within(&self, ino: Ino, patience: Duration) -> bool {
-        let (mut pause, began) = (LOOK_AGAIN, Instant::now());
-        loop {
-            let last = began.elapsed() >= patience;
-            let dropped = self.notify(ino, -1, 0) || !self.residents.has(ino);
-            if dropped || last {
-                return dropped;
+    async fn drop_attrs(&self, ino: Ino, newborn: Option<(Instant, u32)>) {
+        let mut pause = LOOK_AGAIN;
+        while !self.notify(ino, -1, 0) && self.residents.has(ino) {
+            let Some((sent, thread)) = newborn else { return };
+            if sent.elapsed() >= MARGIN && !is_behind(thread).await {
+                self.notify(ino, -1, 0);
+                return;
             }
             tokio::time::sleep(pause).await;
             pause = (pause * 2).min(MARGIN / 8);

@@ -30,7 +30,7 @@ impl Fs {
     pub(crate) fn list_with_inodes(
         &self,
         (dir, handle): (Ino, FileHandle),
-        after: Cookie,
+        (thread, after): (u32, Cookie),
         page: &Entries,
         mut reply: ReplyDirectoryPlus,
     ) {
@@ -62,7 +62,7 @@ impl Fs {
             let (attr, attr_lifetime, name_lifetime) = match &found {
                 Some(found) => {
                     witness.get_or_insert(entry.name);
-                    let (attr_lifetime, attr) = self.show(found, Route::Lookup);
+                    let (attr_lifetime, attr) = self.show(found, Route::Lookup { thread });
                     (attr, attr_lifetime, lifetime)
                 }
                 None => (self.name_only(&entry), Duration::ZERO, Duration::ZERO),
@@ -75,8 +75,10 @@ impl Fs {
         }
         let witness = witness.filter(|_| !lifetime.is_zero()).and_then(|name| Name::new(name).ok());
         if let Some(witness) = witness {
-            self.kernel
-                .showing_names(dir, Batch { handle, witness, sent: Instant::now(), lifetime });
+            self.kernel.showing_names(
+                dir,
+                Batch { handle, thread, witness, sent: Instant::now(), lifetime },
+            );
         }
         reply.ok();
     }

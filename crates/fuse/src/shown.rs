@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 use fuser::FileHandle;
 use plait_proto::Name;
 
-/// A thread that has been answered has taken its reply in by then, whatever else is known.
+/// A thread that has been answered has taken its reply in by then, unless it is seen to be
+/// [behind](crate::syscall::is_behind).
 pub(crate) const MARGIN: Duration = Duration::from_secs(2);
 /// Long enough for a program to `stat` what it has just listed.
 const LONGEST: Duration = Duration::from_millis(100);
@@ -35,10 +36,17 @@ pub(crate) fn lifetime(age: Duration, lease: Duration, first: bool) -> Duration 
 /// A reply that the kernel may not have taken in yet. It holds the directory's lock until it has.
 pub(crate) struct Batch {
     pub handle: FileHandle,
+    pub thread: u32,
     /// One of its names.
     pub witness: Name,
     pub sent: Instant,
     pub lifetime: Duration,
+}
+
+impl Batch {
+    pub(crate) fn is_overdue(&self, now: Instant) -> bool {
+        now >= self.sent + MARGIN
+    }
 }
 
 #[derive(Default)]
@@ -51,11 +59,15 @@ pub(crate) struct Shown {
 impl Shown {
     /// The `chosen` batches have been taken in by `now`.
     pub(crate) fn arrived(&mut self, chosen: impl Fn(&Batch) -> bool, now: Instant) {
-        let sure = |batch: &mut Batch| chosen(batch) || now >= batch.sent + MARGIN;
-        for batch in self.in_flight.extract_if(.., sure) {
-            let expiry = now.min(batch.sent + MARGIN) + batch.lifetime + *TICKS;
-            self.expiry = self.expiry.max(Some(expiry));
+        for batch in self.in_flight.extract_if(.., |batch| chosen(batch)) {
+            self.expiry = self.expiry.max(Some(now + batch.lifetime + *TICKS));
         }
+    }
+
+    /// The threads whose replies have been on their way for the [`MARGIN`].
+    pub(crate) fn overdue(&self, now: Instant) -> Vec<u32> {
+        let overdue = self.in_flight.iter().filter(|batch| batch.is_overdue(now));
+        overdue.map(|batch| batch.thread).collect()
     }
 
     /// How long the names of the batches that have arrived are still cached.
@@ -82,13 +94,17 @@ mod tests {
     #[test]
     fn a_lifetime_counts_from_when_the_reply_is_known_to_have_arrived() {
         let (sent, witness) = (Instant::now(), Name::new(&b"a"[..]).unwrap());
-        let batch =
-            |n| Batch { handle: FileHandle(n), witness: witness.clone(), sent, lifetime: LONGEST };
+        let batch = |n| Batch {
+            handle: FileHandle(n),
+            thread: n as u32,
+            witness: witness.clone(),
+            sent,
+            lifetime: LONGEST,
+        };
         let mut shown = Shown { in_flight: vec![batch(1), batch(2)], expiry: None };
         let later = sent + 500 * MS;
         shown.arrived(|batch| batch.handle.0 == 1, later);
         assert_eq!((shown.in_flight.len(), shown.left(later)), (1, LONGEST + *TICKS));
-        shown.arrived(|_| false, sent + MARGIN + *TICKS);
-        assert_eq!((shown.in_flight.len(), shown.left(sent + MARGIN + *TICKS)), (0, LONGEST));
+        assert_eq!((shown.overdue(later), shown.overdue(sent + MARGIN)), (vec![], vec![2]));
     }
 }

@@ -29,6 +29,58 @@ pub(crate) struct RenameCall {
     pub flags: u32,
 }
 
+/// What a thread is seen to do.
+enum Activity {
+    Asleep(Syscall),
+    /// It is ready to run, and gets no time.
+    Starved,
+    /// It runs, has ended, or may not be looked at.
+    Unknown,
+}
+
+fn line(thread: u32) -> String {
+    std::fs::read_to_string(format!("/proc/{thread}/syscall")).unwrap_or_default()
+}
+
+/// A thread's user and system time.
+fn ticks(thread: u32) -> Option<u64> {
+    let stat = std::fs::read(format!("/proc/{thread}/task/{thread}/stat")).ok()?;
+    let after_name = stat.rsplit(|byte| *byte == b')').next()?;
+    let fields = std::str::from_utf8(after_name).ok()?.split_whitespace();
+    fields.skip(11).take(2).map(|ticks| ticks.parse::<u64>().ok()).sum()
+}
+
+impl Activity {
+    /// Blocks until the thread sleeps, or has been seen to run.
+    fn of(thread: u32) -> Self {
+        let (began, mut first_ticks) = (Instant::now(), None);
+        while began.elapsed() < LONGEST_WAIT_FOR_SLEEP {
+            let line = line(thread);
+            if line != RUNNING {
+                return Syscall::parse(&line).map_or(Self::Unknown, Self::Asleep);
+            }
+            if began.elapsed() > 10 * SHORTEST_POLL {
+                let Some(ticks) = ticks(thread) else { return Self::Unknown };
+                if ticks >= *first_ticks.get_or_insert(ticks) + TICKS_OF_OTHER_WORK {
+                    return Self::Unknown;
+                }
+            }
+            std::thread::sleep(SHORTEST_POLL.max(began.elapsed() / 8));
+        }
+        Self::Starved
+    }
+}
+
+/// Whether a thread that was answered long ago may still not have taken the reply in: it gets no
+/// time, or it is in a listing, which copies each name to memory that can be slow to come.
+pub(crate) async fn is_behind(thread: u32) -> bool {
+    match tokio::task::spawn_blocking(move || Activity::of(thread)).await {
+        Ok(Activity::Asleep(call)) => call.number == libc::SYS_getdents64,
+        Ok(Activity::Starved) => true,
+        Ok(Activity::Unknown) | Err(_) => false,
+    }
+}
+
 impl Syscall {
     /// From a line of `/proc/TID/syscall`: the number of the call, and then its arguments in hex.
     fn parse(line: &str) -> Option<Self> {
@@ -40,39 +92,17 @@ impl Syscall {
         Some(Self { number, arguments })
     }
 
-    fn line(caller: Caller) -> String {
-        std::fs::read_to_string(format!("/proc/{}/syscall", caller.pid)).unwrap_or_default()
-    }
-
-    /// The thread's user and system time.
-    fn ticks(Caller { pid, .. }: Caller) -> Option<u64> {
-        let stat = std::fs::read(format!("/proc/{pid}/task/{pid}/stat")).ok()?;
-        let after_name = stat.rsplit(|byte| *byte == b')').next()?;
-        let fields = std::str::from_utf8(after_name).ok()?.split_whitespace();
-        fields.skip(11).take(2).map(|ticks| ticks.parse::<u64>().ok()).sum()
-    }
-
     /// As [`of`](Self::of), for a request that must keep its order. It blocks for a moment.
     pub(crate) fn of_now(caller: Caller) -> Option<Self> {
-        let (began, mut first_ticks) = (Instant::now(), None);
-        loop {
-            let line = Self::line(caller);
-            if line != RUNNING || began.elapsed() > LONGEST_WAIT_FOR_SLEEP {
-                return Self::parse(&line);
-            }
-            if began.elapsed() > 10 * SHORTEST_POLL {
-                let ticks = Self::ticks(caller)?;
-                if ticks >= *first_ticks.get_or_insert(ticks) + TICKS_OF_OTHER_WORK {
-                    return None;
-                }
-            }
-            std::thread::sleep(SHORTEST_POLL.max(began.elapsed() / 8));
+        match Activity::of(caller.pid) {
+            Activity::Asleep(call) => Some(call),
+            Activity::Starved | Activity::Unknown => None,
         }
     }
 
     /// `None` if the daemon may not look, as at a process in another pid namespace.
     pub(crate) async fn of(caller: Caller) -> Option<Self> {
-        match Self::line(caller).as_str() {
+        match line(caller.pid).as_str() {
             RUNNING => tokio::task::spawn_blocking(move || Self::of_now(caller)).await.ok()?,
             line => Self::parse(line),
         }

@@ -1,14 +1,17 @@
 """Listings leave names and attributes in the kernel. No change may hide behind those."""
 
+import ctypes
+import mmap
 import os
+import signal
 import stat
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from cases import Child, at_most, case, expect, main, shared_numbers
-from meter import BACKGROUND, WAITED, Meter, daemon
+from cases import LIBC, MIB, Child, at_most, case, eventually, expect, main, ro, shared_numbers
+from meter import BACKGROUND, WAITED, Meter, cluster, daemon
 
 # Names are cached only in a directory that has been left alone, and longest after two seconds.
 AGE_SECONDS = 2.1
@@ -101,6 +104,44 @@ def listers_never_see_a_removed_name(a: Path, b: Path) -> None:
         removed[0] += 1
     for lister in listers:
         lister.result()
+
+
+@case
+def a_reader_that_is_held_up_sees_no_old_name(a: Path, b: Path) -> None:
+    """Its buffer is a page of a file whose servers are stopped, so it takes its reply in late."""
+    renamed = shared_numbers(1)
+
+    def list_and_look() -> None:
+        folder = os.open(b / "d", os.O_DIRECTORY)
+        page = mmap.mmap(ro(b / "buffer"), mmap.PAGESIZE, mmap.MAP_PRIVATE)
+        LIBC.getdents64(folder, ctypes.byref(ctypes.c_char.from_buffer(page)), len(page))
+        if renamed[0]:
+            expect(look(b / "d/1"), None, "the old name")
+
+    def rename() -> None:
+        (a / "d/1").rename(a / "d/new")
+        renamed[0] = 1
+
+    def is_faulting() -> bool:
+        return Path(f"/proc/{reader.pid}/stat").read_text().rsplit(") ")[1].startswith("D")
+
+    filled(a / "d", 3)
+    (a / "buffer").write_bytes(bytes(MIB))
+    time.sleep(AGE_SECONDS)
+    servers = [daemon(file.stem) for file in (cluster() / "run").glob("oss*.pid")]
+    os.close(ro(b / "buffer"))
+    try:
+        for server in servers:
+            os.kill(server, signal.SIGSTOP)
+        reader = Child(list_and_look)
+        eventually(is_faulting, "the reader's page fault")
+        renamer = Child(rename)
+        renamer.ends_within(3 * PROMPT_SECONDS)
+    finally:
+        for server in servers:
+            os.kill(server, signal.SIGCONT)
+    reader.result()
+    renamer.result()
 
 
 @case

@@ -20,7 +20,7 @@ impl Fs {
     pub(crate) fn show(&self, found: &Described, route: Route) -> (Duration, FileAttr) {
         let residents = &self.kernel.residents;
         match route {
-            Route::Lookup | Route::Probe | Route::Create | Route::Link => {
+            Route::Lookup { .. } | Route::Probe | Route::Create | Route::Link => {
                 residents.give_attr(&found.attr)
             }
             Route::Getattr => residents.show(&found.attr),

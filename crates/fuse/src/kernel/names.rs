@@ -10,6 +10,7 @@ use tokio::task::JoinHandle;
 
 use super::{Kernel, LOOK_AGAIN};
 use crate::shown::{Batch, Shown};
+use crate::syscall::is_behind;
 
 /// Each takes a thread for as long as a directory stays locked.
 const MAX_PROBES: usize = 16;
@@ -38,8 +39,14 @@ impl Kernel {
         let mut probe = None::<JoinHandle<()>>;
         loop {
             let now = Instant::now();
+            for thread in self.with_shown(dir, |shown| shown.overdue(now)).unwrap_or_default() {
+                if !is_behind(thread).await {
+                    let own = |batch: &Batch| batch.thread == thread && batch.is_overdue(now);
+                    self.with_shown(dir, |shown| shown.arrived(own, Instant::now()));
+                }
+            }
+            let now = Instant::now();
             let look = |shown: &mut Shown| {
-                shown.arrived(|_| false, now);
                 (shown.in_flight.last().map(|batch| batch.witness.clone()), shown.left(now))
             };
             match self.with_shown(dir, look) {

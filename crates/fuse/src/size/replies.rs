@@ -14,8 +14,8 @@ use super::{FAR, Sizes};
 pub(crate) enum Route {
     /// `stat` shows them, even if the kernel does not keep them.
     Getattr,
-    /// They come with a name, from a lookup or a listing.
-    Lookup,
+    /// They come with a name, from a thread's lookup or listing.
+    Lookup { thread: u32 },
     /// They answer the lookup of a [probe](super::probe).
     Probe,
     /// They come with a name that was just made, and nothing can overtake them.
@@ -47,7 +47,7 @@ impl Sizes {
         let must_be_dropped = file.watch.as_ref().is_some_and(|watch| match route {
             Route::Getattr => !watch.shows_real_size(),
             // While a target is away a lookup gives the last size that the MDS has heard of.
-            Route::Lookup => {
+            Route::Lookup { .. } => {
                 watch.shows_real_size() && file.bounds.as_ref().is_some_and(|b| size < b.floor())
             }
             _ => false,
