@@ -105,7 +105,7 @@ fn assert_open_whole(ending: Ending) {
     if let golden @ ("add" | "replace") = setting("PLAIT_TEST_GOLDEN", String::new()).as_str() {
         return store_a_filesystem(ending, golden);
     }
-    for version in 1..FORMAT_VERSION {
+    for version in 1..=FORMAT_VERSION {
         let (golden, cluster) = (golden(version, ending), unpacked(version, ending));
         cluster.up();
         assert_listed(&cluster, &golden);
