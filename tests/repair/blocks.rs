@@ -162,3 +162,23 @@ fn a_lost_root_is_made_again() {
     cluster.up();
     assert_holds(&cluster.mount(0).join("dir/file"), b"kept");
 }
+
+#[test]
+fn damage_that_a_start_would_refuse_leaves_time_for_a_backup() {
+    let cluster = cluster().oss(1).prepare();
+    write_generations(&cluster, |top, _| fs::write(top.join("file"), "kept").unwrap());
+    cluster.up();
+    damage_block(&cluster, "server", b"syncs");
+    fsck(&cluster, &["--repair"], DAMAGED).expect(&["damaged_store"]);
+    assert_eq!(problems(&cluster), ["damaged"]);
+    let backup = cluster.scratch().join("backup");
+    cluster.plait(["backup"]).arg(&backup).ok();
+    cluster.down();
+    assert_has(
+        &cluster.up_command().fails(),
+        "has a damaged block; check its disk, and restore it",
+    );
+    replace_store(&cluster, &backup);
+    up_unchecked(&cluster);
+    assert_holds(&cluster.mount(0).join("file"), b"kept");
+}

@@ -2,7 +2,7 @@
 
 use plait_proto::TargetId;
 use plait_proto::jobs::{Cap, MAX_JOB_NAME_BYTES};
-use plait_proto::quota::{Account, Limits};
+use plait_proto::quota::{Account, Class, Limits};
 use plait_proto::storage::{Duty, MAX_POOL_NAME_BYTES, Pool};
 
 use crate::store::{Store, StoreResult};
@@ -20,7 +20,12 @@ impl Setting {
     pub(crate) fn key(&self) -> Vec<u8> {
         match self {
             Self::Limits(Account { class, id }, _) => {
-                [&[b'l', *class as u8][..], &id.to_be_bytes()].concat()
+                let class = match class {
+                    Class::User => 0,
+                    Class::Group => 1,
+                    Class::Project => 2,
+                };
+                [&[b'l', class][..], &id.to_be_bytes()].concat()
             }
             Self::Pool(pool) => [b"p", pool.name.as_bytes()].concat(),
             Self::Duty(target, _) => [&b"d"[..], &target.0.to_be_bytes()].concat(),

@@ -145,3 +145,27 @@ fn a_compaction_that_meets_a_damaged_block_fails_no_write() {
     assert!(matches!(snapshot.get(Table::Blobs, b"a"), Err(StoreError::BadBlock)));
     store.sync().unwrap();
 }
+
+#[test]
+fn a_crash_before_the_salvage_brings_back_no_older_value() {
+    let dir = tempfile::tempdir().unwrap();
+    let dir = dir.path();
+    drop(Store::create(dir).unwrap());
+    for value in [b"older", b"newer"] {
+        let store = Store::open(dir, CACHE_BYTES, LastRun::Ended).unwrap();
+        put(&store, Table::Blobs, b"key", value);
+        drop(store);
+        flush(dir, Table::Blobs);
+    }
+    // The journal has moved on, so it cannot put the record back.
+    File::create(dir.join(JOURNAL)).unwrap();
+    let files = fs::read_dir(dir.join("db/keyspaces/3/tables")).unwrap();
+    let newer = |file: PathBuf| Some((find(&file, b"newer", 0)?, file));
+    let (at, file) = files.map(|file| file.unwrap().path()).find_map(newer).unwrap();
+    flip(&file, at * 8);
+    quarantine::replace(dir, Table::Blobs, &file).unwrap();
+
+    let store = Store::open(dir, CACHE_BYTES, LastRun::Killed).unwrap();
+    assert_eq!(store.scan(Table::Blobs, &[], &[]).count(), 0);
+    assert!(!quarantine::has_pending(dir).unwrap());
+}
