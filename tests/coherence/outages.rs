@@ -25,6 +25,11 @@ fn waiting_readers_hold_no_lease() {
 }
 
 #[test]
+fn killed_writers_hold_no_lease() {
+    script(&cluster().start(), "stalls", &["killed-direct-writer-holds-no-lease"]);
+}
+
+#[test]
 fn waiting_lookups_hold_no_directory() {
     script(&cluster().start(), "stalls", &["waiting-stat-leaves-its-directory-alone"]);
 }

@@ -91,9 +91,12 @@ impl Client {
         count.get_or_insert_with(recount).1
     }
 
-    /// Returns once the stripe's target has answered, in any way. Unlike the write that needs the
-    /// target, this wait can be cancelled.
+    /// Returns once the stripe's server is connected, or if its target is stalled, once that has
+    /// answered in any way. Unlike the write that needs the target, this wait can be cancelled.
     async fn await_target(&self, node: &Node, stripe: Stripe) -> FsResult<()> {
+        if !self.servers.is_stalled(stripe.target) {
+            return unless_cancelled(pin!(self.servers.connect(stripe.target))).await;
+        }
         let (file, session) = {
             let state = node.state.lock();
             (state.attr.as_ref().and_then(Striped::of), state.session)
@@ -110,7 +113,7 @@ impl Client {
     /// lease until it is answered, even if its process is killed.
     pub(crate) async fn await_targets(&self, node: &Node, range: Range<u64>) -> FsResult<()> {
         let is_away = |stripe: &Stripe| {
-            self.servers.is_stalled(stripe.target) || self.servers.is_cut_off(stripe.target)
+            self.servers.is_stalled(stripe.target) || !self.servers.is_connected(stripe.target)
         };
         let away = Vec::from_iter(stripes(&node.state.lock(), range).filter(is_away));
         for stripe in away {

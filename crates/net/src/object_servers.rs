@@ -111,6 +111,28 @@ impl ObjectServers {
         })
     }
 
+    pub fn is_connected(&self, target: TargetId) -> bool {
+        let is_live =
+            |route: &Route| route.server.rails.lock().iter().any(|it| it.live().is_some());
+        self.servers.read().get(&target).is_some_and(is_live)
+    }
+
+    /// Waits for as long as the target's server is away, and sends it nothing.
+    pub async fn connect(&self, target: TargetId) {
+        let connect = async {
+            loop {
+                if let Some(server) = self.server(target)
+                    && server.connection(&self.dialler).await.is_ok_and(|it| !it.is_closed())
+                {
+                    return;
+                }
+                self.map.doubt(target);
+                self.stalls.pause(target, SERVER_RETRY).await;
+            }
+        };
+        self.stalls.time(target, pin!(connect)).await;
+    }
+
     /// Whether the target has left a call unanswered, and has answered no other, for a second.
     pub fn is_stalled(&self, target: TargetId) -> bool {
         self.stalls.has(target)

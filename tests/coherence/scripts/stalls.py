@@ -149,6 +149,20 @@ def waiting_reader_gives_way_to_a_removal(a: Path, b: Path) -> None:
 
 
 @case
+def killed_direct_writer_holds_no_lease(a: Path, b: Path) -> None:
+    """Its mount has never been connected to the server."""
+    away, _ = on_targets(Meter(), a)
+    (away / "f").write_bytes(bytes(MIB))
+    with stopped("oss0"):
+        writer = Child(lambda: os.write(rw(b / "0/f", os.O_DIRECT), mmap.mmap(-1, 4 * KIB)))
+        expect(writer.ends_within(STALL_SECONDS), False, "the write waits")
+        writer.kill()
+        removal = Child((away / "f").unlink)
+        expect(removal.ends_within(4 * PATIENCE), True, "the removal goes ahead")
+    removal.result()
+
+
+@case
 def waiting_stat_leaves_its_directory_alone(a: Path, b: Path) -> None:
     """Only the objects know the size of a file whose writer has died."""
     meter = Meter()
