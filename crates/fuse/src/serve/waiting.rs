@@ -20,8 +20,10 @@ use crate::Fs;
 const DEATH_WATCH: Duration = Duration::from_millis(250);
 /// A process that has been let go may have many more files to close, one after the other.
 const NEXT_CLOSE: Duration = Duration::from_millis(1);
-/// A process that exits cannot be killed any more, so its calls wait only this long.
-const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
+/// A process that exits cannot be killed any more, so its calls wait only this long in an outage.
+const EXIT_TIMEOUT_IN_OUTAGE: Duration = Duration::from_secs(2);
+/// While data goes on landing, its closes are merely slow, and must keep their promise.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(60);
 /// Reading a thread's status can leave the reader with the end of its memory to wait for.
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -84,11 +86,11 @@ impl Interrupts {
 
 impl Suspect {
     /// Reads `/proc`.
-    fn judge(&mut self, thread: u32) {
+    fn judge(&mut self, thread: u32, exit_timeout: Duration) {
         self.process = fate::process_of(thread).or(self.process);
         self.is_let_go = match self.process.map(|process| fate::of(thread, process)) {
             Some(Fate::Killed) => true,
-            Some(Fate::Exiting) => self.is_let_go || self.waited >= EXIT_TIMEOUT,
+            Some(Fate::Exiting) => self.is_let_go || self.waited >= exit_timeout,
             Some(Fate::Alive) | None => false,
         };
     }
@@ -108,10 +110,18 @@ impl Fs {
     /// Runs for as long as any request waits, and takes a tenth of one core at most.
     async fn keep_watch(self: Arc<Self>) {
         let (waiting, mut pause, mut known) = (&self.interrupts, DEATH_WATCH, Suspects::default());
+        let mut last_landing = (self.write_progress(), Instant::now());
         loop {
             tokio::time::sleep(pause).await;
             let began = Instant::now();
-            known = self.judge_all(self.suspects(known, pause >= DEATH_WATCH)).await;
+            let written = self.write_progress();
+            if written != last_landing.0 {
+                last_landing = (written, began);
+            }
+            let is_outage =
+                self.client.any_stalled() || began - last_landing.1 >= EXIT_TIMEOUT_IN_OUTAGE;
+            let exit_timeout = if is_outage { EXIT_TIMEOUT_IN_OUTAGE } else { EXIT_TIMEOUT };
+            known = self.judge_all(self.suspects(known, pause >= DEATH_WATCH), exit_timeout).await;
             let mut any_let_go = false;
             let any_waits = waiting.each(|watched| {
                 let is_dead = known.get(&watched.thread).is_some_and(|it| it.is_let_go);
@@ -130,6 +140,12 @@ impl Fs {
             pause = if any_let_go { NEXT_CLOSE } else { DEATH_WATCH.min(pause * 2) };
             pause = pause.max(began.elapsed() * 9);
         }
+    }
+
+    /// Changes whenever data is sent or lands.
+    fn write_progress(&self) -> [u64; 2] {
+        let stats = self.client.stats();
+        [stats.oss_written_bytes, stats.dirty_bytes]
     }
 
     /// The threads to look at now. After a short pause, those that have been let go are kept.
@@ -153,7 +169,7 @@ impl Fs {
         suspects
     }
 
-    async fn judge_all(&self, mut suspects: Suspects) -> Suspects {
+    async fn judge_all(&self, mut suspects: Suspects, exit_timeout: Duration) -> Suspects {
         if suspects.is_empty() {
             return suspects;
         }
@@ -161,7 +177,7 @@ impl Fs {
             suspects.iter().map(|(thread, it)| (*thread, Suspect { is_let_go: false, ..*it }));
         let unjudged = unjudged.collect();
         let judged = plait_host::offload(move || {
-            suspects.iter_mut().for_each(|(thread, suspect)| suspect.judge(*thread));
+            suspects.iter_mut().for_each(|(thread, suspect)| suspect.judge(*thread, exit_timeout));
             suspects
         });
         tokio::time::timeout(READ_TIMEOUT, judged)
