@@ -245,9 +245,16 @@ impl Client {
     /// The first inode that a change touched, as it was then or later.
     async fn subject(&self, dir: Ino, op: Op) -> FsResult<Attr> {
         let entry = self.change(op, &[]).await?.into_iter().next();
-        // A replayed reply leaves out an inode that has been deleted since.
-        let entry = entry.filter(|entry| entry.attr.ino != dir).ok_or(FsError::Stale)?;
-        if entry.exact { Ok(entry.attr) } else { Ok(self.getattr(entry.attr.ino).await?.attr) }
+        // A replayed reply leaves out an inode that has been deleted since. `Stale` would have the
+        // kernel make the change a second time.
+        let entry = entry.filter(|entry| entry.attr.ino != dir).ok_or(FsError::AlreadyDeleted)?;
+        if entry.exact {
+            return Ok(entry.attr);
+        }
+        match self.getattr(entry.attr.ino).await {
+            Err(FsError::Stale) => Err(FsError::AlreadyDeleted),
+            found => Ok(found?.attr),
+        }
     }
 
     pub async fn make(&self, make: Make) -> FsResult<Attr> {

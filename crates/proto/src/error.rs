@@ -111,6 +111,8 @@ pub enum FsError {
     TextBusy,
     #[error("target {0} is down, or its disk does not answer; try again")]
     TargetAway(TargetId),
+    #[error("it was made, and another node has deleted it already")]
+    AlreadyDeleted,
 }
 
 impl FsError {
@@ -155,6 +157,7 @@ impl FsError {
             | Self::Evicted
             | Self::LeaseLost
             | Self::Promoted
+            | Self::AlreadyDeleted
             | Self::Superseded
             | Self::Busy
             | Self::TargetAway(_)

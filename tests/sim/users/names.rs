@@ -73,8 +73,8 @@ impl Juggler<'_> {
             result == Err(FsError::Interrupted) && history.lock().loss_after(start).is_none();
         let result = match (what, result) {
             (_, known @ (Ok(_) | Err(FsError::Exists | FsError::NotFound))) => Some(known),
+            (Naming::Create(..) | Naming::Link(..), Err(FsError::AlreadyDeleted)) => Some(Ok(0)),
             // Someone has deleted the file meanwhile. The kernel would look the name up again.
-            (Naming::Create(..), Err(FsError::Stale)) => Some(Ok(0)),
             (Naming::Link(..) | Naming::Lookup(_), Err(FsError::Stale)) => None,
             (_, failed) => mount.vet(start, failed).map(Ok),
         };
