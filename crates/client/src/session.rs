@@ -12,6 +12,7 @@ use plait_host::{Instant, Watch};
 use plait_net::limits::{HEARTBEAT_PATIENCE, MAX_CALLS};
 use plait_net::{CallError, Connection, JobKey, Key, Network, Slots};
 use plait_proto::change::{Changed, Op};
+use plait_proto::clock::GetClock;
 use plait_proto::cluster::{GetStatus, GetTargets, Wire};
 use plait_proto::jobs::Counts;
 use plait_proto::mds::{self, Attach, Change, Heartbeat, MAX_BATCH, Pulse, Reclaim, Seat, SetLock};
@@ -244,6 +245,17 @@ impl Session {
     }
 }
 
+/// Watches a connection that has no heartbeats yet. An MDS that lost power would otherwise be
+/// found out too late for its successor, which evicts a client after a term.
+async fn close_when_silent(connection: &Connection, term: Duration) {
+    loop {
+        sleep(term / 8).await;
+        if timeout(term / 2, connection.call(&GetClock)).await.is_err() {
+            return connection.close();
+        }
+    }
+}
+
 impl Client {
     /// [`Session::send`], for the current job.
     pub(crate) async fn request<C: Call>(
@@ -424,7 +436,13 @@ impl Client {
                     Some(connection) => connection,
                     None => dialler.dial(self.fs, None).await,
                 };
-                let Err(error) = self.attach(&connection).await else { break };
+                let mut attach = std::pin::pin!(self.attach(&connection));
+                let attached = tokio::select! {
+                    biased;
+                    attached = &mut attach => attached,
+                    () = close_when_silent(&connection, term) => attach.await,
+                };
+                let Err(error) = attached else { break };
                 connection.close();
                 if complaint.as_ref() != Some(&error) {
                     tracing::warn!("cannot attach to the MDS: {}", complaint.insert(error));
