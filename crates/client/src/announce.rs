@@ -10,6 +10,10 @@ use plait_proto::{FsResult, Ino, Lease, Use};
 use crate::Client;
 use crate::hold::Want;
 
+/// Announcements that wait for a dead watcher must leave room on the connection for heartbeats, and
+/// for the calls by which this client answers those of others.
+pub(crate) const MAX_ANNOUNCEMENTS: usize = 256;
+
 /// Something above the client, such as the kernel, that keeps its own copy of open files' sizes.
 pub trait SizeWatcher: Send + Sync + 'static {
     /// Brings the copy up to date. Another node's call waits for this, so it waits for no lease.
@@ -71,17 +75,20 @@ impl Client {
     /// Its caller has no hold: the wait can last until a dead watcher is evicted.
     pub async fn announce(&self, ino: Ino, change: SizeChange) -> FsResult<()> {
         let node = self.table.get(ino);
-        let generation = {
+        let (generation, change) = {
             let mut state = node.state.lock();
             // If the lease has gone, it may have gone to a new watcher.
             let writing = state.live_lease().is_some_and(Lease::writes);
             if !state.watchers.must_hear(change) && writing {
                 return Ok(());
             }
-            state.watchers.generation
+            // Writes within the file then need no announcement each.
+            let known = SizeChange::Grown(if writing { state.size() } else { 0 });
+            (state.watchers.generation, change.max(known))
         };
         // This node must not show the old size once another has shown the new.
         self.attr_changed(ino);
+        let _permit = self.announcements.acquire().await;
         let audience = Box::pin(self.ask(&Announce { ino, change })).await?.reply;
         let mut state = node.state.lock();
         if state.watchers.generation == generation {

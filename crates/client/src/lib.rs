@@ -175,6 +175,7 @@ pub struct Shared {
     regime: AtomicU64,
     moves: migration::Moves,
     above: OnceLock<Arc<dyn Above>>,
+    announcements: tokio::sync::Semaphore,
     size_watcher: OnceLock<std::sync::Weak<dyn SizeWatcher>>,
     below: OnceLock<Arc<dyn Below>>,
     /// Set by `shutdown`, after which nothing may be buffered.
@@ -217,6 +218,7 @@ impl Client {
             regime: AtomicU64::new(0),
             moves: migration::Moves::default(),
             above: OnceLock::new(),
+            announcements: tokio::sync::Semaphore::new(announce::MAX_ANNOUNCEMENTS),
             size_watcher: OnceLock::new(),
             below: OnceLock::new(),
             closing: AtomicBool::new(false),

@@ -27,7 +27,7 @@ mod table;
 mod writes;
 
 use std::path::Path;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -258,20 +258,36 @@ impl Sizes {
         }
         let (sizes, open) = (self.clone(), self.watch(ino, Need::AtLeast));
         self.client.start(async move {
-            match sizes.probes.lock(ino).await {
+            let lock = sizes.probes.lock(ino).await;
+            let is_locked = lock.is_some();
+            match lock {
                 Some(lock) => work(sizes.clone(), lock).await,
                 None => _ = sizes.with_watch(ino, Watch::stay),
             }
-            sizes.with_watch(ino, |watch| watch.has_task = false);
+            let has_more = |watch: &mut Watch| {
+                watch.has_task = false;
+                std::mem::take(&mut watch.needs_correction)
+            };
+            if sizes.with_watch(ino, has_more) == Some(true) && is_locked {
+                sizes.correct_later(ino);
+            }
             drop(open);
         });
     }
 
     /// Makes the size exact between two of the kernel's calls, each of which would undo it.
     fn correct_later(self: &Arc<Self>, ino: Ino) {
-        self.start_locked(ino, async move |sizes, _lock| {
-            drop(sizes.make_exact(ino).await);
-            sizes.with_bounds(ino, Bounds::unlocking);
+        self.with_watch(ino, |watch| watch.needs_correction = true);
+        self.start_locked(ino, async move |sizes, lock| {
+            sizes.with_watch(ino, |watch| watch.needs_correction = false);
+            let mut correction = pin!(sizes.make_exact(ino));
+            // No signal ends a wait for the inode's lock, so it must not be held through an outage.
+            if timeout(LOWERING_TIMEOUT, &mut correction).await.is_ok() {
+                sizes.with_bounds(ino, Bounds::unlocking);
+            } else {
+                drop(lock);
+                drop(correction.await);
+            }
         });
     }
 
@@ -300,7 +316,10 @@ impl Sizes {
         });
         let Some(overriding_reply) = state else { return };
         let is_overridable = overriding_reply
-            && timeout(OVERRIDING_REPLY_TIMEOUT, self.probes.lock(ino)).await.is_err();
+            && !matches!(
+                timeout(OVERRIDING_REPLY_TIMEOUT, self.probes.lock(ino)).await,
+                Ok(Some(_))
+            );
         match change {
             SizeChange::Cut if self.is_far(ino) => {}
             SizeChange::Cut => drop(self.refresh(ino).await),

@@ -51,6 +51,8 @@ pub(super) struct Watch {
     cuts: u32,
     /// A task that needs the inode's lock is under way.
     pub(super) has_task: bool,
+    /// The size is to be made exact under the inode's lock, by this task or the next.
+    pub(super) needs_correction: bool,
     /// Taken to change the kernel's size in any way but by a reply.
     turn: Arc<tokio::sync::Mutex<()>>,
 }
