@@ -297,17 +297,20 @@ impl Visit {
     async fn alter(self, request: Request, call: Alter) {
         let Alter { tag, object: wanted, how, time, .. } = call;
         let mut object = or_fail!(request, self.target.object(wanted.id)).write_owned().await;
-        if !matches!(how, Alteration::Cut(_)) {
+        let Alteration::Cut(length) = how else {
             return self.on_disk(move |visit| {
                 let result = visit.edit(&mut object, &wanted, tag, &Edit::Alter(how), time);
                 drop(object);
                 request.reply::<Alter>(result);
             });
-        }
-        let wanted = wanted.unchecked();
+        };
+        let (min_length, wanted) = (wanted.min_length, wanted.unchecked());
         let cut = self.await_disk(move |visit| {
             visit.inspect(&object, &wanted)?;
             let before = object.length();
+            // An object that has lost its end must stay short, or the loss would read as zeros.
+            let how =
+                Alteration::Cut(if before < min_length { length.min(before) } else { length });
             let stat = visit.edit(&mut object, &wanted, tag, &Edit::Alter(how), time)?;
             if stat.length < before {
                 visit.target.note_cut(wanted.id, stat.length);

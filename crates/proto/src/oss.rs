@@ -132,7 +132,7 @@ pub struct Alter {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Alteration {
     /// Frees all that lies past this offset, reserved space too, durably, and never creates it.
-    /// A shorter object that takes space becomes this long. Needs the admin key.
+    /// A shorter object that takes space becomes this long, unless it is lost. Needs the admin key.
     Cut(u64),
     /// Reserves space, and keeps the length.
     Allocate { offset: u64, length: u64 },

@@ -140,6 +140,16 @@ async fn holes_take_no_space_and_can_be_found() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_cut_does_not_turn_a_loss_into_zeros() {
+    let rig = Rig::new().await;
+    let (_dir, _server, session) = rig.simple().await;
+    session.write(object(1), 0, b"0123456789").await.unwrap();
+    let short = ObjectRef { min_length: 20, ..object(1) };
+    assert_eq!(session.alter(short, Cut(20)).await.unwrap().length, 10);
+    assert_eq!(session.read(short, 0, 20).await, Err(FsError::ObjectLost(TargetId(0))));
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_short_object_is_lost_and_not_a_hole() {
     let rig = Rig::new().await;
     let (dir, _server, session) = rig.simple().await;
