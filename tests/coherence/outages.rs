@@ -30,6 +30,12 @@ fn killed_writers_hold_no_lease() {
 }
 
 #[test]
+fn killed_writers_undo_no_later_write() {
+    let cases = ["killed-write-overtakes-no-later-one", "killed-write-ends-before-its-lock"];
+    script(&cluster().start(), "stalls", &cases);
+}
+
+#[test]
 fn waiting_lookups_hold_no_directory() {
     script(&cluster().start(), "stalls", &["waiting-stat-leaves-its-directory-alone"]);
 }

@@ -51,6 +51,8 @@ pub(crate) struct FileData {
     /// The writes in flight, by number, each with the hull of its bytes.
     pub flights: BTreeMap<u64, Range<u64>>,
     pub last_flight: u64,
+    /// The writes that go on although their callers have been let go.
+    pub abandoned_writes: u32,
     /// The reads in flight. Nothing in these ranges is evicted, or a read that was overtaken by a
     /// write could put old bytes in its place.
     pub fetching: Vec<Range<u64>>,

@@ -125,6 +125,7 @@ impl Client {
     /// The mirror has forgotten these locks already, so a reclaim cannot bring them back.
     async fn send_unlocks(&self, unlocks: impl IntoIterator<Item = Lock>) -> FsResult<()> {
         for lock in unlocks {
+            self.await_abandoned_writes(lock.ino).await;
             self.send_lock(SetLock { lock, wait: None }).await?;
         }
         Ok(())

@@ -14,6 +14,7 @@ use crate::cancel::unless_cancelled;
 use crate::hold::Want;
 use crate::node::Node;
 use crate::objects::{Parcel, all, extents, parcels};
+use crate::stalls::after_abandoned_writes;
 use crate::{Client, File, Hold};
 
 /// A writer that finds no room for this long sends its own bytes: the room may be taken by bytes
@@ -99,16 +100,19 @@ impl Client {
         data: Bytes,
         uncached: bool,
     ) -> FsResult<u64> {
-        match (hold.lease, position) {
-            (Lease::Exclusive, _) => {
-                let _io = unless_cancelled(pin!(hold.node.io.read())).await?;
-                self.write_behind(file, hold, position, data, uncached).await
+        let write = async {
+            match (hold.lease, position) {
+                (Lease::Exclusive, _) => {
+                    let _io = unless_cancelled(pin!(hold.node.io.read())).await?;
+                    self.write_behind(file, hold, position, data, uncached).await
+                }
+                (Lease::Direct, Position::At(offset)) => {
+                    Box::pin(self.write_shared(hold, offset, data)).await.map(|()| offset)
+                }
+                _ => Err(FsError::LeaseLost),
             }
-            (Lease::Direct, Position::At(offset)) => {
-                Box::pin(self.write_shared(hold, offset, data)).await.map(|()| offset)
-            }
-            _ => Err(FsError::LeaseLost),
-        }
+        };
+        after_abandoned_writes(&hold.node, pin!(write)).await
     }
 
     /// How many bytes may be dirty after a write of `range`. However many wait for stalled targets,

@@ -162,6 +162,38 @@ def killed_direct_writer_holds_no_lease(a: Path, b: Path) -> None:
     removal.result()
 
 
+def outlive_a_writer(a: Path, b: Path, successor: Path, lock: Callable[[int], None]) -> None:
+    """The dead write's first piece waits for oss0. Its second, for oss1, is sent only after that."""
+
+    def write(node: Path, data: bytes, offset: int) -> None:
+        lock(fds[node])
+        os.pwrite(fds[node], data, offset)
+
+    Meter().plait("setstripe", "-c", "2", "-i", "0", "-S", "1M", a)
+    fds = {node: rw(node / "f") for node in (a, b)}
+    for node in a, b, a, b:
+        os.pwrite(fds[node], b"x", 100 * KIB)
+    with stopped("oss0"):
+        dead = Child(write, a, b"d" * 8, MIB - 4)
+        expect(dead.ends_within(STALL_SECONDS), False, "the write waits")
+        dead.kill()
+        later = Child(write, successor, b"LL", MIB)
+        later.ends_within(STALL_SECONDS)
+    later.result()
+    eventually(lambda: os.pread(fds[b], 2, MIB + 2) == b"dd", "the dead write ends")
+    expect(os.pread(fds[b], 2, MIB), b"LL", "what was written after the death")
+
+
+@case
+def killed_write_overtakes_no_later_one(a: Path, b: Path) -> None:
+    outlive_a_writer(a, b, a, lambda _: None)
+
+
+@case
+def killed_write_ends_before_its_lock(a: Path, b: Path) -> None:
+    outlive_a_writer(a, b, b, lambda fd: fcntl.lockf(fd, fcntl.LOCK_EX))
+
+
 @case
 def waiting_stat_leaves_its_directory_alone(a: Path, b: Path) -> None:
     """Only the objects know the size of a file whose writer has died."""
