@@ -12,8 +12,9 @@ use crate::shown::MARGIN;
 
 /// Why a check by the kernel may have relied on an earlier [`Access`] than the last.
 struct Doubt {
-    /// When the last one was first shown. The check may have come just before that.
-    changed: Instant,
+    /// When the last one was first shown. The check may have come just before that. No time settles
+    /// this for a regular file, since the kernel discards every reply that a write overtakes.
+    changed: Option<Instant>,
     /// Another node changed the owner. The kernel may have discarded the reply that said so, and
     /// does not ask again before a `fchmod`, so no time settles this.
     owner: bool,
@@ -36,7 +37,8 @@ impl Resident {
         {
             let owner = (old.uid, old.gid) != (attr.uid, attr.gid)
                 || self.doubt.as_ref().is_some_and(|doubt| doubt.owner);
-            self.doubt = Some(Box::new(Doubt { changed: Instant::now(), owner }));
+            let changed = attr.file().is_none().then(Instant::now);
+            self.doubt = Some(Box::new(Doubt { changed, owner }));
         }
         match &mut self.attr {
             Some(kept) => (**kept).clone_from(attr),
@@ -91,7 +93,8 @@ impl Residents {
             return;
         };
         let same_owner = doubt.as_ref().is_none_or(|doubt| !doubt.owner);
-        let is_settled = doubt.as_ref().is_none_or(|doubt| doubt.changed.elapsed() > MARGIN);
+        let is_old = |changed: Instant| changed.elapsed() > MARGIN;
+        let is_settled = doubt.as_ref().is_none_or(|doubt| doubt.changed.is_some_and(is_old));
         if same_owner || certainty == Certainty::Likely(access.uid) {
             all.push(Checked::Owner { ino, uid: access.uid, gid: access.gid });
         }

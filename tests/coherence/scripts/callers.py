@@ -8,6 +8,7 @@ import errno
 import os
 import struct
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from cases import (
     BOB,
     CASES,
     LIBC,
+    MIB,
     STAFF,
     Child,
     acting_as,
@@ -38,6 +40,8 @@ CLONE_NEWUSER, PR_SET_DUMPABLE = 0x10000000, 4
 CAP_FOWNER = 3
 # The first of the ids that a user namespace gets besides its maker's.
 SUBORDINATE = 200_000
+# In seconds. A mount expects the kernel to have taken a reply in sooner.
+LONGER_THAN_ANY_REPLY = 2.5
 
 # Each acts through a descriptor, so the kernel does not look at the inode again.
 OWNERS_CHANGES: dict[str, Callable[[int], None]] = {
@@ -205,6 +209,28 @@ def revoked_acl_ends_whatever_the_kernel_has(a: Path, b: Path) -> None:
     (a / "e").stat()
     with acting_as(ALICE), refused(errno.EACCES):
         os.stat("x", dir_fd=folder)
+
+
+@case
+def revoked_right_ends_while_the_kernel_drops_replies(a: Path, b: Path) -> None:
+    """It drops them all during a fallocate, which here waits for a third node to hear of it."""
+    os.close(rw(a / "f"))
+    (a / "f").chmod(0o644)
+    meter = Meter()
+    meter.settled(a)
+    ro(cluster() / "mnt2" / a.name / "f")
+    fd = rw(a / "f")
+    with stopped("mnt2"):
+        growing = Child(os.posix_fallocate, fd, 0, MIB)
+        eventually(lambda: (b / "f").stat().st_size == MIB, "the fallocate is made")
+        meter.settled(a)
+        (b / "f").chmod(0o600)
+        until = time.monotonic() + LONGER_THAN_ANY_REPLY
+        while time.monotonic() < until:
+            with acting_as(ALICE), refused(errno.EACCES):
+                ro(a / "f")
+        expect(growing.ends_within(0), False, "the fallocate has ended")
+    growing.result()
 
 
 def lose_to_chmod(meter: Meter, a: Path, b: Path, name: str, job: Callable[[], None]) -> None:
