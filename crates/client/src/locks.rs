@@ -19,6 +19,7 @@ use plait_proto::{Epoch, FsError, FsResult};
 
 pub(crate) use self::mirror::Mirror;
 use self::mirror::{Patience, Source, Turn};
+use crate::cancel::is_cancelled;
 use crate::session::Answer;
 use crate::{Client, File};
 
@@ -46,6 +47,10 @@ impl Client {
     ) -> FsResult<()> {
         if lock.first > lock.last {
             return Err(FsError::Invalid);
+        }
+        // The closes of a killed process may have been here already, and its owner may be reused.
+        if is_cancelled() {
+            return Err(FsError::Interrupted);
         }
         // The owner of a flock is known to be the open file, whose id is never reused.
         let lock = match lock.family {

@@ -633,7 +633,7 @@ impl Filesystem for Dispatcher {
         self.0.serve(
             req,
             reply,
-            async |fs| fs.client.test_lock(lock?).await,
+            async |fs| fs.test_lock(lock?).await,
             |_, reply, found| match found {
                 Some(lock) => reply.locked(lock.first, lock.last, lock_kind(lock.mode), lock.pid),
                 None => reply.locked(0, 0, lock_kind(None), 0),

@@ -359,5 +359,29 @@ def every_kind_guards_a_counter(a: Path, b: Path) -> None:
         expect(int((a / locker.__name__).read_bytes()), 400, locker.__name__)
 
 
+@case
+def locks_count_from_the_real_end(a: Path, b: Path) -> None:
+    """A node that only hears of another's writes stops keeping the size in its kernel."""
+    writer, idle = rw(a / "f"), rw(b / "f")
+
+    def grow() -> int:
+        for _ in range(200):
+            os.write(writer, bytes(10))
+        return os.lseek(writer, 0, os.SEEK_CUR)
+
+    def from_the_end(command: int, kind: int, start: int, length: int) -> tuple[int, ...]:
+        request = FLOCK.pack(kind, os.SEEK_END, start, length, 0)
+        return FLOCK.unpack(fcntl.fcntl(idle, command, request))
+
+    size = grow()
+    from_the_end(F_SETLK, F_WRLCK, -10, 30)
+    expect(blocker(a / "f", F_WRLCK), (F_WRLCK, size - 10, 30, 0), "the other node's lock")
+    from_the_end(F_SETLK, F_UNLCK, -grow(), 0)
+    expect(blocker(a / "f", F_WRLCK), None, "after the unlock")
+    lock(writer, F_SETLK, F_WRLCK, size := grow(), 1)
+    found = from_the_end(fcntl.F_GETLK, F_WRLCK, 0, 1)
+    expect(found, (F_WRLCK, os.SEEK_SET, size, 1, 0), "the lock at the end")
+
+
 if __name__ == "__main__":
     sys.exit(main())

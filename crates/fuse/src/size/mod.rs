@@ -34,7 +34,7 @@ use std::time::Duration;
 use plait_client::{Client, Described, Hold, SizeWatcher};
 use plait_host::Sharded;
 use plait_proto::size::{Interest, SizeChange};
-use plait_proto::{FsResult, Ino, MAX_FILE_BYTES};
+use plait_proto::{FsError, FsResult, Ino, MAX_FILE_BYTES};
 use rustc_hash::FxHashMap;
 use tokio::sync::OwnedMutexGuard;
 use tokio::time::timeout;
@@ -52,6 +52,8 @@ use crate::shown::MARGIN;
 /// A size that no target can hold, with room past it for one call's append. Its low 32 bits make
 /// `FIONREAD` negative, which programs take for "unknown".
 const FAR: u64 = MAX_FILE_BYTES - (1 << 32);
+/// The offsets that are taken to have been counted from [`FAR`].
+const NEAR_FAR: std::ops::Range<u64> = FAR - (1 << 48)..FAR + (1 << 31);
 /// The kernel ignores a probe's reply while one of its own calls is changing the size. That call
 /// may wait for whoever waits for the probe, and sets the size itself when it ends.
 const LOWERING_TIMEOUT: Duration = Duration::from_secs(1);
@@ -79,7 +81,10 @@ impl Drop for Watching {
     fn drop(&mut self) {
         let mut shard = self.sizes.files.lock(self.ino.0);
         let Some(file) = shard.get_mut(&self.ino) else { return };
-        if file.watch.take_if(|watch| watch.close(self.need)).is_some() && file.bounds.is_none() {
+        // The kernel may have forgotten the inode while the file was being closed.
+        if file.watch.take_if(|watch| watch.close(self.need)).is_some()
+            && (file.bounds.is_none() || !self.sizes.kernel.residents.has(self.ino))
+        {
             shard.remove(&self.ino);
         }
     }
@@ -128,6 +133,15 @@ impl Sizes {
 
     fn is_far(&self, ino: Ino) -> bool {
         self.with_watch(ino, |watch| !watch.shows_real_size()) == Some(true)
+    }
+
+    /// The offset that a program meant, where the kernel may have counted `SEEK_END` from [`FAR`].
+    pub(crate) async fn real_offset(&self, ino: Ino, offset: u64) -> FsResult<u64> {
+        if !NEAR_FAR.contains(&offset) || self.with_watch(ino, |w| w.was_far()) != Some(true) {
+            return Ok(offset);
+        }
+        let size = Box::pin(self.client.getattr(ino)).await?.attr.size;
+        (offset + size).checked_sub(FAR).ok_or(FsError::Invalid)
     }
 
     /// Gives the kernel the size that an open needs, before its reply.

@@ -79,7 +79,8 @@ impl Sizes {
     pub(crate) fn forgotten(&self, ino: Ino) {
         let mut shard = self.files.lock(ino.0);
         // An open file is in the kernel again, or is about to be.
-        if shard.get(&ino).is_some_and(|file| file.watch.is_none()) {
+        let is_closed = shard.get(&ino).is_some_and(|file| file.watch.is_none());
+        if is_closed && !self.kernel.residents.has(ino) {
             shard.remove(&ino);
         }
     }
