@@ -121,7 +121,11 @@ impl Fs {
             let error = match self.make_as(process, &make).await {
                 Ok(attr) => {
                     let opened = self.open(attr.ino, how.without_truncation()).await?;
-                    return Ok((attr, opened));
+                    if self.client.own_size(attr.ino) == Some(attr.size) {
+                        return Ok((attr, opened));
+                    }
+                    // Another node may have written to it before this one was a watcher.
+                    return Ok((Box::pin(self.client.getattr(attr.ino)).await?.attr, opened));
                 }
                 Err(error) => error,
             };
