@@ -264,19 +264,19 @@ fn several_runs_may_copy_one_tree_at_once() {
 #[test]
 fn sync_fails_once_for_writes_that_were_lost() {
     let cluster = cluster().options("flush_after=50ms,meta_cache=16K").start();
-    // Past what a target's filesystem can hold, if it has a limit.
-    let writer = sh(&cluster, "plait setstripe -c 1 f; exec dd of=f bs=1 seek=1E conv=notrunc");
-    let writer = writer.interactive().spawn();
+    sh(&cluster, "plait setstripe -c 1 f; head -c 200000 /dev/zero | dd of=f conv=fsync").ok();
+    // A write to an object that has gone fails only when it is sent.
+    cluster.down();
+    let delete = "find oss* -type f -size 200000c -print -delete";
+    assert_eq!(Cmd::shell(delete).dir(cluster.dir()).ok().lines().count(), 1);
+    cluster.up();
+    let writer = sh(&cluster, "exec dd of=f bs=1 conv=notrunc").interactive().spawn();
     writer.send("");
     eventually("the write is sent", 60, || cluster.stats(0).get("oss_written_bytes") > 0);
     // The mount forgets the file meanwhile.
     drop(writer);
-    let first = sh(&cluster, "touch {1..300}; plait sync").output();
-    assert_eq!(
-        first.status.success(),
-        cluster.mount(1).join("f").metadata().unwrap().len() > 0,
-        "{first}"
-    );
+    sh(&cluster, "touch {1..300}").ok();
+    sh(&cluster, "plait sync").fails();
     sh(&cluster, "plait sync").ok();
 }
 

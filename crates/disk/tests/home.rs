@@ -30,7 +30,7 @@ fn label_of(version: u32, content: &[u8]) -> Vec<u8> {
 #[test]
 fn a_label_has_a_fixed_form_and_can_be_replaced() {
     let (_temp, dir) = formatted();
-    assert_eq!(fs::read(dir.join("plait-label")).unwrap(), label_of(1, &[7, 0, 0, 0]));
+    assert_eq!(fs::read(dir.join("plait-label")).unwrap(), label_of(2, &[7, 0, 0, 0]));
     assert_eq!(fs::metadata(&dir).unwrap().permissions().mode() & 0o777, 0o700);
     fs::write(dir.join("plait-label.new"), "left by a crash in the middle of a change").unwrap();
     let (home, label) = Home::open::<u32>(&dir, Purpose::Target).unwrap();
