@@ -194,7 +194,10 @@ impl Fs {
         let file = open.file()?;
         let range = offset..offset + u64::from(length);
         let fills_pages = filler.is_some();
-        let _parked = fills_pages.then(|| self.kernel.park(file.ino(), range.clone()));
+        let _parked = fills_pages.then(|| {
+            self.sizes.paging(file.ino());
+            self.kernel.park(file.ino(), range.clone())
+        });
         let hold = self.client.hold_to_read(file, fills_pages).await?;
         if fills_pages {
             self.sizes.filling(file.ino(), &hold).await;

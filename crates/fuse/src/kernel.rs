@@ -204,8 +204,11 @@ impl Kernel {
     /// See [`Notices::raise_size`]. Says whether the kernel has the inode.
     pub(crate) fn raise_size(&self, ino: Ino, size: u64) -> bool {
         // A size that is high enough already does not outrank a reply with a lower one.
-        self.overtake_replies(ino)
-            && self.tell(ino, |notices| notices.raise_size(self.numbering.node(ino), size))
+        let is_raised = self.overtake_replies(ino)
+            && self.tell(ino, |notices| notices.raise_size(self.numbering.node(ino), size));
+        // The notice leaves an empty page. A read would wait for it while it holds on to the pages
+        // before it, and then use those, however old they have become.
+        is_raised && self.notify(ino, (size - 1) as i64, 1)
     }
 
     pub(crate) fn has_pages(&self, ino: Ino) -> bool {

@@ -7,7 +7,9 @@ import mmap
 import os
 import resource
 import signal
+import struct
 import sys
+import termios
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -21,6 +23,7 @@ from cases import (
     Child,
     at_most,
     case,
+    eventually,
     expect,
     main,
     ro,
@@ -141,6 +144,14 @@ def a_mode_reaches_a_node_that_has_stopped_listening(a: Path, b: Path) -> None:
         grow(writer, LULLS[-1])
         os.fchmod(writer, mode)
         expect(os.access(f"/proc/self/fd/{reader}", os.X_OK), mode == 0o755, f"mode {mode:o}")
+
+
+@case
+def the_kernel_gets_the_real_size_back_once_the_writers_rest(a: Path, b: Path) -> None:
+    writer, other = rw(a / "f"), rw(b / "f")
+    size = grow(writer, 5 * LULLS[-1])
+    unread = struct.pack("i", size)
+    eventually(lambda: fcntl.ioctl(other, termios.FIONREAD, unread) == unread, "FIONREAD")
 
 
 @case
@@ -327,8 +338,7 @@ def a_read_beside_a_cut_gives_no_zeros(a: Path, b: Path) -> None:
         while not done[0]:
             expect(os.pread(fd, 4 * PAGE, 0).count(0), 0, "zeros")
 
-    (a / "f").touch()
-    together(cut, read)
+    watched([b / "f"], cut, read)
 
 
 if __name__ == "__main__":

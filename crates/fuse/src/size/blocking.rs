@@ -22,12 +22,21 @@ impl Watched {
         thread
     }
 
+    /// From now on the thread may sleep for other reasons.
+    pub(super) fn has_returned(&self) {
+        self.0.store(0, SeqCst);
+    }
+
     /// `None` if the thread cannot be seen.
     fn is_blocked(&self) -> Option<bool> {
         let thread = self.0.load(SeqCst);
         let stat = std::fs::read_to_string(format!("/proc/self/task/{thread}/stat"));
         match stat {
-            Ok(stat) => Some(stat.rsplit_once(") ")?.1.starts_with('D')),
+            Ok(stat) => {
+                let is_asleep =
+                    stat.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with('D'));
+                Some(is_asleep && self.0.load(SeqCst) == thread)
+            }
             // The thread has not begun, or has just ended.
             Err(_) => std::fs::exists("/proc/self/task").ok().filter(|is| *is).map(|_| false),
         }
@@ -36,7 +45,7 @@ impl Watched {
 
 pub(super) enum Outcome<T> {
     Returned(T),
-    Blocked,
+    Blocked(Blocking<T>),
     Unknown,
 }
 
@@ -63,7 +72,7 @@ impl<T: Send + 'static> Blocking<T> {
                 return ended.map_or(Outcome::Unknown, Outcome::Returned);
             }
             match has_begun().then(|| self.watched.is_blocked()) {
-                Some(Some(true)) => return Outcome::Blocked,
+                Some(Some(true)) => return Outcome::Blocked(self),
                 Some(None) => return Outcome::Unknown,
                 Some(Some(false)) | None => {}
             }

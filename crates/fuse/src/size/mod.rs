@@ -60,6 +60,11 @@ const LOWERING_TIMEOUT: Duration = Duration::from_secs(1);
 /// If the inode's lock is held for this long, it is no longer for a call that we have answered,
 /// but for one that may wait for the announcer.
 const OVERRIDING_REPLY_TIMEOUT: Duration = Duration::from_millis(50);
+/// The page that a probe waits for may itself wait for the announcer's kernel, which writes no
+/// page back during a truncate.
+const BLOCKED_PROBE_TIMEOUT: Duration = Duration::from_millis(500);
+/// A file that has kept its size for this long is watched again.
+const QUIET: Duration = Duration::from_secs(1);
 const LOOK_AGAIN: Duration = Duration::from_millis(1);
 
 pub(crate) struct Sizes {
@@ -194,11 +199,16 @@ impl Sizes {
             }
             let is_low = self.with_bounds(ino, |bounds| bounds.floor() < size) == Some(true);
             if is_low && self.with_watch(ino, |watch| watch.cuts()) == Some(cuts) {
-                self.raise(ino, size).await;
+                self.raise_unless_cut(ino, size).await;
             }
         })
         .await;
         Ok(found)
+    }
+
+    /// Comes first for a request that fills pages.
+    pub(crate) fn paging(&self, ino: Ino) {
+        self.with_watch(ino, |watch| watch.is_paged = true);
     }
 
     /// Comes before a reply that fills pages. If the kernel's size were too great, it would show
@@ -241,6 +251,15 @@ impl Sizes {
         }
     }
 
+    /// As [`raise`](Self::raise), for a size that the file had a moment ago. If it has been cut
+    /// since, the kernel may have pages that end earlier, and we then have a lease that says so.
+    async fn raise_unless_cut(self: &Arc<Self>, ino: Ino, size: u64) {
+        // From here on, a reply that fills pages waits for the turn.
+        self.with_bounds(ino, |bounds| bounds.raising(size));
+        let known = self.client.cached(ino).map(|found| found.attr.size);
+        self.raise(ino, known.map_or(size, |known| known.min(size))).await;
+    }
+
     /// Makes the kernel's size no greater than the real one. The caller has the turn.
     async fn lower(&self, ino: Ino) {
         self.with_bounds(ino, Bounds::lowering);
@@ -251,7 +270,17 @@ impl Sizes {
                 match look {
                     Look::Saw(seen) if seen > size => {}
                     // If the file cannot be reached, replies are all that we have.
-                    Look::Saw(_) | Look::Taken | Look::Unreachable => return Some(size),
+                    Look::Saw(_) | Look::Unreachable => return Some(size),
+                    Look::Taken(probe) => {
+                        // The page may be filled from a longer file before the probe clears it.
+                        let kernel = self.kernel.clone();
+                        let repair = plait_host::spawn(async move {
+                            probe.end().await;
+                            kernel.bypassing(ino, 0..MAX_FILE_BYTES).await;
+                        });
+                        self.with_watch(ino, |watch| watch.blocked_probe = Some(repair));
+                        return Some(size);
+                    }
                 }
             }
         };
@@ -315,8 +344,30 @@ impl Sizes {
                 sizes.raise(ino, FAR).await;
                 sizes.with_bounds(ino, Bounds::unlocking);
                 sizes.with_watch(ino, Watch::left);
+                plait_host::spawn(sizes.clone().resume_when_quiet(ino));
             }
         });
+    }
+
+    /// Watches the file again once nobody extends it.
+    async fn resume_when_quiet(self: Arc<Self>, ino: Ino) {
+        let Some(departure) = self.with_watch(ino, |watch| watch.departures()) else { return };
+        let mut last_size = None;
+        loop {
+            tokio::time::sleep(QUIET).await;
+            let look = |watch: &mut Watch| {
+                let is_far = !watch.shows_real_size() && watch.departures() == departure;
+                is_far.then(|| std::mem::take(&mut watch.is_written))
+            };
+            let size = match self.with_watch(ino, look).flatten() {
+                None => return,
+                Some(true) => None,
+                Some(false) => self.client.getattr(ino).await.ok().map(|found| found.attr.size),
+            };
+            if size.is_some() && std::mem::replace(&mut last_size, size) == size {
+                return self.correct_later(ino);
+            }
+        }
     }
 
     async fn take_announcement(self: Arc<Self>, ino: Ino, change: SizeChange) {
@@ -336,14 +387,18 @@ impl Sizes {
             );
         match change {
             SizeChange::Cut if self.is_far(ino) => {}
-            SizeChange::Cut => drop(self.refresh(ino).await),
+            SizeChange::Cut => {
+                drop(self.refresh(ino).await);
+                // The announcer must not extend the file again before the probe has its page.
+                if let Some(probe) =
+                    self.with(ino, |file| file.watch.as_mut()?.blocked_probe.take())
+                {
+                    drop(timeout(BLOCKED_PROBE_TIMEOUT, probe).await);
+                }
+            }
             SizeChange::Grown(size) => {
                 let _turn = self.turn(ino).await;
-                // From here on, a reply that fills pages waits for the turn.
-                self.with_bounds(ino, |bounds| bounds.raising(size));
-                // With a lease that caches we know better: the file may have been cut since.
-                let known = self.client.cached(ino).map(|found| found.attr.size);
-                self.raise(ino, known.map_or(size, |known| known.min(size))).await;
+                self.raise_unless_cut(ino, size).await;
             }
         }
         if is_overridable {

@@ -67,8 +67,9 @@ impl Drop for InodeLock {
 /// How a look at the kernel's size has ended.
 pub(super) enum Look {
     Saw(u64),
-    /// The kernel has taken the size of the probe's reply, and waits for a locked page past it.
-    Taken,
+    /// The kernel has taken the size of the probe's reply, and waits for a locked page. Once that is
+    /// free, it clears whatever the page holds past that size.
+    Taken(Blocking<Option<Statx>>),
     /// The mount is no longer at its path, or the path is locked.
     Unreachable,
 }
@@ -187,6 +188,7 @@ impl Probes {
                 // A name of its own, since lookups of one name wait for each other.
                 let path = directory.join(format!("{}-{thread}", probe.ino));
                 let result = drop_descriptors().then(|| call(&probe, &path));
+                watched.has_returned();
                 threads.lock().remove(&thread);
                 result?
             };
@@ -201,11 +203,10 @@ impl Probes {
         let Ok(permit) = self.looks.clone().acquire_owned().await else { return Look::Unreachable };
         let probe = Probe::new(ino, None);
         let call = self.start(&probe, permit, |_, path| as_the_kernel_has_it(CWD, path));
-        let answered = || probe.answered.load(SeqCst);
-        match call.until_blocked(answered).await {
-            Outcome::Returned(Some(stat)) if answered() => Look::Saw(stat.stx_size),
-            Outcome::Blocked => Look::Taken,
-            Outcome::Returned(_) | Outcome::Unknown => Look::Unreachable,
+        match call.until_blocked(|| probe.answered.load(SeqCst)).await {
+            Outcome::Returned(Some(stat)) => Look::Saw(stat.stx_size),
+            Outcome::Blocked(call) => Look::Taken(call),
+            Outcome::Returned(None) | Outcome::Unknown => Look::Unreachable,
         }
     }
 

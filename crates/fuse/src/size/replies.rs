@@ -6,7 +6,7 @@ use plait_client::Described;
 use plait_proto::{Attr, FsResult, Ino};
 
 use super::bounds::Bounds;
-use super::table::Watch;
+use super::table::File;
 use super::{FAR, Sizes};
 
 /// How attributes reach the kernel.
@@ -33,6 +33,27 @@ pub(crate) struct Shown {
     pub is_lasting: bool,
 }
 
+/// A reply with another size than the kernel's makes it clear the last page past that size, once it
+/// gets that page's lock. By then the page may have been filled from a longer file.
+fn could_clear_data(file: &File, attr: &Attr) -> bool {
+    let is_other = file.bounds.as_ref().is_some_and(|own| own.now() != (attr.size..=attr.size));
+    is_other && file.watch.as_ref().is_some_and(|watch| watch.is_paged && watch.has_identity(attr))
+}
+
+/// Whether the kernel must be kept from taking the attributes of an open file.
+fn must_be_dropped(file: &File, attr: &Attr, route: Route) -> bool {
+    let Some(watch) = &file.watch else { return false };
+    match route {
+        Route::Getattr => !watch.shows_real_size() || could_clear_data(file, attr),
+        Route::Lookup { .. } if watch.shows_real_size() => {
+            // While a target is away a lookup gives the last size that the MDS has heard of.
+            let is_low = file.bounds.as_ref().is_some_and(|own| attr.size < own.floor());
+            is_low || could_clear_data(file, attr)
+        }
+        _ => false,
+    }
+}
+
 impl Sizes {
     /// Comes before every reply with a file's attributes, once the kernel's lookups are counted.
     pub(crate) fn show(&self, attr: &Attr, route: Route) -> Shown {
@@ -44,24 +65,14 @@ impl Sizes {
         let mut shard = self.files.lock(ino.0);
         let file = shard.entry(ino).or_default();
         let mut is_lasting = true;
-        let must_be_dropped = file.watch.as_ref().is_some_and(|watch| match route {
-            Route::Getattr => !watch.shows_real_size(),
-            // While a target is away a lookup gives the last size that the MDS has heard of.
-            Route::Lookup { .. } => {
-                watch.shows_real_size() && file.bounds.as_ref().is_some_and(|b| size < b.floor())
-            }
-            _ => false,
-        });
-        if must_be_dropped {
+        if must_be_dropped(file, attr, route) {
             drop(shard);
             self.kernel.overtake_replies(ino);
             return Shown { size, is_lasting: false };
         }
+        file.watch.iter_mut().for_each(|watch| watch.offered(attr));
         match (file.watch.as_deref_mut(), route) {
-            (Some(watch), _) if !watch.shows_real_size() => {
-                watch.offered(attr);
-                (size, is_lasting) = (FAR, false);
-            }
+            (Some(watch), _) if !watch.shows_real_size() => (size, is_lasting) = (FAR, false),
             (Some(watch), Route::Create) => size = size.max(watch.announced()),
             _ => {}
         }
@@ -112,10 +123,14 @@ impl Sizes {
     pub(crate) async fn describe(self: &Arc<Self>, ino: Ino) -> FsResult<Described> {
         let found = self.current(ino).await?;
         // A lease that caches shows that the writers have gone.
-        let must_watch = |watch: &mut Watch| {
-            !watch.shows_real_size() && (found.keep.is_some() || !watch.has_identity(&found.attr))
+        let must_settle = |file: &mut File| {
+            let (watch, is_quiet) = (file.watch.as_ref()?, found.keep.is_some());
+            Some(match watch.shows_real_size() {
+                true => is_quiet && could_clear_data(file, &found.attr),
+                false => is_quiet || !watch.has_identity(&found.attr),
+            })
         };
-        if self.with_watch(ino, must_watch) != Some(true) {
+        if self.with(ino, must_settle) != Some(true) {
             return Ok(found);
         }
         drop(found);

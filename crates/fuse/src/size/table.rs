@@ -42,9 +42,16 @@ pub(super) struct Watch {
     exact_users: u32,
     unused_announcements: u8,
     checked_writes: u8,
-    /// While the size is far: what the kernel judges callers by, if that is known.
+    /// What the kernel judges callers by, if that is known.
     identity: Option<Identity>,
-    was_far: bool,
+    /// Counts the times that the node has stopped watching.
+    departures: u64,
+    /// This node has written the file since that was last looked at.
+    pub(super) is_written: bool,
+    /// The kernel has asked for pages of the file.
+    pub(super) is_paged: bool,
+    /// Resolves when the last probe that was blocked has ended.
+    pub(super) blocked_probe: Option<tokio::task::JoinHandle<()>>,
     /// The greatest size announced since the last cut.
     announced: u64,
     /// Counts the cuts. A size that was read before one must not be used after it.
@@ -86,7 +93,11 @@ impl Watch {
     }
 
     pub(super) fn was_far(&self) -> bool {
-        self.was_far
+        self.departures > 0
+    }
+
+    pub(super) fn departures(&self) -> u64 {
+        self.departures
     }
 
     pub(super) fn cuts(&self) -> u32 {
@@ -120,7 +131,8 @@ impl Watch {
     }
 
     pub(super) fn leaving(&mut self, identity: Option<Identity>) {
-        (self.mode, self.identity, self.was_far) = (Mode::Leaving, identity, true);
+        (self.mode, self.identity) = (Mode::Leaving, identity);
+        self.departures += 1;
     }
 
     pub(super) fn left(&mut self) {
@@ -136,9 +148,11 @@ impl Watch {
         self.identity == Some(Identity::of(attr))
     }
 
-    /// The kernel may take these attributes, while the size is far.
+    /// The kernel may take these attributes. While the size is far it is given them only with a
+    /// name, and may well drop them.
     pub(super) fn offered(&mut self, attr: &Attr) {
-        self.identity.take_if(|known| *known != Identity::of(attr));
+        let is_kept = self.shows_real_size() || self.has_identity(attr);
+        self.identity = is_kept.then(|| Identity::of(attr));
     }
 
     /// Says whether a write at the end is worth a look at its caller's flags.

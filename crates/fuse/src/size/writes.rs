@@ -98,6 +98,7 @@ impl Sizes {
         let state = self.with(ino, |file| {
             // The request has the inode's lock, so the reply that had it before has arrived.
             file.overriding_reply = false;
+            file.watch.as_mut()?.is_written = true;
             Some((file.bounds.as_ref()?.recent(), file.watch.as_ref()?.was_far()))
         });
         let (kernel_sizes, was_far) = state.unwrap_or((Bounds::unknown().recent(), false));
