@@ -323,6 +323,27 @@ def the_end_is_right_beside_bystanders(a: Path, b: Path) -> None:
 
 
 @case
+def all_that_stat_shows_can_be_copied(a: Path, b: Path) -> None:
+    """The size may be that of a write which has yet to return."""
+    done = shared_numbers(1)
+
+    def write() -> None:
+        fd = rw(a / "f")
+        for turn in range(2 * TURNS):
+            os.pwrite(fd, b"x" * 3000, turn * 3000)
+        done[0] = 1
+
+    def copy() -> None:
+        # The second descriptor keeps this node listening to the writer.
+        fd, _log, target = ro(b / "f"), rw(b / "f", os.O_APPEND), rw(b / "copy")
+        while not done[0]:
+            if size := os.fstat(fd).st_size:
+                expect(os.copy_file_range(fd, target, 10, size - 10, 0), 10, f"the end at {size}")
+
+    watched([b / "f"], write, copy)
+
+
+@case
 def a_read_beside_a_cut_gives_no_zeros(a: Path, b: Path) -> None:
     done = shared_numbers(1)
 

@@ -180,9 +180,12 @@ impl Sizes {
         self.refresh(ino).await
     }
 
-    /// As [`make_exact`](Self::make_exact), for a file that is being watched. It needs no lease.
+    /// As [`make_exact`](Self::make_exact), but only if the file is being watched. It needs no lease.
     async fn refresh(self: &Arc<Self>, ino: Ino) -> FsResult<Described> {
-        let state = |file: &mut File| Some((file.bounds.clone()?, file.watch.as_ref()?.cuts()));
+        let state = |file: &mut File| {
+            let watch = file.watch.as_ref().filter(|watch| watch.shows_real_size())?;
+            Some((file.bounds.clone()?, watch.cuts()))
+        };
         let before = self.with(ino, state);
         let found = self.current(ino).await?;
         let Some((bounds, cuts)) = before else { return Ok(found) };
@@ -193,10 +196,10 @@ impl Sizes {
         // Its hold could be what the call that has a page locked is waiting for.
         let found = Described { keep: None, ..found };
         Box::pin(async {
-            let _turn = self.turn(ino).await;
             if bounds.ceiling() > size {
-                self.lower(ino).await;
+                self.lower(ino, size).await;
             }
+            let _turn = self.turn(ino).await;
             let is_low = self.with_bounds(ino, |bounds| bounds.floor() < size) == Some(true);
             if is_low && self.with_watch(ino, |watch| watch.cuts()) == Some(cuts) {
                 self.raise_unless_cut(ino, size).await;
@@ -220,12 +223,11 @@ impl Sizes {
         });
         if ceiling > Some(hold.size()) {
             let _pin = self.pin(ino);
-            let _turn = self.turn(ino).await;
+            let turn = self.turn(ino).await;
             // A lease that caches has made us a watcher.
             self.with_watch(ino, Watch::resume);
-            if self.with_bounds(ino, |bounds| bounds.ceiling()) > Some(hold.size()) {
-                Box::pin(self.lower(ino)).await;
-            }
+            drop(turn);
+            Box::pin(self.lower(ino, hold.size())).await;
         }
     }
 
@@ -260,33 +262,44 @@ impl Sizes {
         self.raise(ino, known.map_or(size, |known| known.min(size))).await;
     }
 
-    /// Makes the kernel's size no greater than the real one. The caller has the turn.
-    async fn lower(&self, ino: Ino) {
-        self.with_bounds(ino, Bounds::lowering);
+    /// Makes the kernel's size no greater than the real one, which was `size` a moment ago.
+    async fn lower(&self, ino: Ino, size: u64) {
         let lower = async {
-            loop {
-                let look = self.probes.look(ino).await;
-                let size = self.client.getattr(ino).await.ok()?.attr.size;
-                match look {
-                    Look::Saw(seen) if seen > size => {}
-                    // If the file cannot be reached, replies are all that we have.
-                    Look::Saw(_) | Look::Unreachable => return Some(size),
-                    Look::Taken(probe) => {
-                        // The page may be filled from a longer file before the probe clears it.
-                        let kernel = self.kernel.clone();
-                        let repair = plait_host::spawn(async move {
-                            probe.end().await;
-                            kernel.bypassing(ino, 0..MAX_FILE_BYTES).await;
-                        });
-                        self.with_watch(ino, |watch| watch.blocked_probe = Some(repair));
-                        return Some(size);
-                    }
-                }
+            let mut turn = self.turn(ino).await;
+            // Another call may have done it meanwhile.
+            if self.with_bounds(ino, |bounds| bounds.ceiling()) <= Some(size) {
+                return;
+            }
+            while !self.is_far(ino) && self.try_to_lower(ino).await == Ok(false) {
+                // A truncate here keeps the kernel from listening, and needs a turn to end.
+                drop(turn);
+                turn = self.turn(ino).await;
             }
         };
-        if let Ok(Some(size)) = timeout(LOWERING_TIMEOUT, lower).await {
-            self.with_bounds(ino, |bounds| bounds.lowered(size));
+        drop(timeout(LOWERING_TIMEOUT, lower).await);
+    }
+
+    /// Says whether the kernel has listened. The caller has the turn.
+    async fn try_to_lower(&self, ino: Ino) -> FsResult<bool> {
+        self.with_bounds(ino, Bounds::lowering);
+        let look = self.probes.look(ino).await;
+        let size = self.client.getattr(ino).await?.attr.size;
+        match look {
+            Look::Saw(seen) if seen > size => return Ok(false),
+            // If the file cannot be reached, replies are all that we have.
+            Look::Saw(_) | Look::Unreachable => {}
+            Look::Taken(probe) => {
+                // The page may be filled from a longer file before the probe clears it.
+                let kernel = self.kernel.clone();
+                let repair = plait_host::spawn(async move {
+                    probe.end().await;
+                    kernel.bypassing(ino, 0..MAX_FILE_BYTES).await;
+                });
+                self.with_watch(ino, |watch| watch.blocked_probe = Some(repair));
+            }
         }
+        self.with_bounds(ino, |bounds| bounds.lowered(size));
+        Ok(true)
     }
 
     /// Runs `work` in the background with the inode's lock, unless such a task is under way.

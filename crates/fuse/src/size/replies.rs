@@ -6,7 +6,7 @@ use plait_client::Described;
 use plait_proto::{Attr, FsResult, Ino};
 
 use super::bounds::Bounds;
-use super::table::File;
+use super::table::{File, Watch};
 use super::{FAR, Sizes};
 
 /// How attributes reach the kernel.
@@ -120,17 +120,14 @@ impl Sizes {
     }
 
     /// The answer to a GETATTR that names no open file: for `stat`, or for a check of permissions.
+    /// A program may map or send all that `stat` has shown, even if the kernel drops the reply.
     pub(crate) async fn describe(self: &Arc<Self>, ino: Ino) -> FsResult<Described> {
-        let found = self.current(ino).await?;
+        let found = self.refresh(ino).await?;
         // A lease that caches shows that the writers have gone.
-        let must_settle = |file: &mut File| {
-            let (watch, is_quiet) = (file.watch.as_ref()?, found.keep.is_some());
-            Some(match watch.shows_real_size() {
-                true => is_quiet && could_clear_data(file, &found.attr),
-                false => is_quiet || !watch.has_identity(&found.attr),
-            })
+        let must_watch = |watch: &mut Watch| {
+            !watch.shows_real_size() && (found.keep.is_some() || !watch.has_identity(&found.attr))
         };
-        if self.with(ino, must_settle) != Some(true) {
+        if self.with_watch(ino, must_watch) != Some(true) {
             return Ok(found);
         }
         drop(found);
