@@ -106,7 +106,7 @@ def every_way_to_read_finds_a_remote_extension(a: Path, b: Path) -> None:
             size = end + os.pwrite(writer, way.encode(), end)
             expect(read(reader, end), way.encode(), f"{way}, {name}")
             expect(read(reader, size), b"", f"{way} at the end, {name}")
-            end = size  # noqa: PLW2901 - the end moves on
+            end = size
 
 
 @case
@@ -273,7 +273,7 @@ def large_asynchronous_appends_keep_their_order(a: Path, b: Path) -> None:
 
 
 def watched(paths: list[Path], *jobs: Callable[[], None]) -> None:
-    """Runs the jobs while bystanders stat and list the paths, which overtakes the kernel's replies."""
+    """Runs the jobs while bystanders stat and list the paths, so that replies are overtaken."""
 
     def watch(path: Path) -> None:
         while not done[0]:

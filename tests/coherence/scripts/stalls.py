@@ -163,7 +163,7 @@ def killed_direct_writer_holds_no_lease(a: Path, b: Path) -> None:
 
 
 def outlive_a_writer(a: Path, b: Path, successor: Path, lock: Callable[[int], None]) -> None:
-    """The dead write's first piece waits for oss0. Its second, for oss1, is sent only after that."""
+    """The dead write's first piece waits for oss0. Its second, for oss1, is sent after that."""
 
     def write(node: Path, data: bytes, offset: int) -> None:
         lock(fds[node])
