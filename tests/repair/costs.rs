@@ -87,3 +87,25 @@ fn a_small_write_does_not_rewrite_a_small_file() {
     up_unchecked(&cluster);
     assert_holds(&there, &data);
 }
+
+#[test]
+fn purging_a_deep_tree_costs_about_what_making_it_did() {
+    use rustix::fs::{Mode, OFlags, mkdirat, openat};
+
+    let cluster = cluster().start();
+    let (top, before) = (cluster.mount(0).join("deep"), cpu_ticks(&cluster));
+    let mut dir = rustix::fs::open(cluster.mount(0), OFlags::PATH, Mode::empty()).unwrap();
+    for _ in 0..4000 {
+        mkdirat(&dir, "deep", Mode::RWXU).unwrap();
+        dir = openat(&dir, "deep", OFlags::PATH, Mode::empty()).unwrap();
+    }
+    for n in 0..1500 {
+        openat(&dir, n.to_string(), OFlags::CREATE, Mode::RWXU).unwrap();
+    }
+    let made = cpu_ticks(&cluster);
+    let purge = cluster.plait(["purge", "--older-than", "0s", "--delete", "--json"]).arg(top);
+    assert_eq!(purge.json()["files"], 1500);
+    let (making, purging) = (made - before, cpu_ticks(&cluster) - made);
+    println!("the MDS took {making} ticks to make it, and {purging} to purge it");
+    assert!(purging <= 5 * making);
+}
