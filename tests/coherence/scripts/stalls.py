@@ -13,13 +13,13 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from asynchronous import AIO_CALLS
 from cases import KIB, LIBC, MIB, PATIENCE, Child, at_most, case, eventually, expect, main, ro, rw
 from meter import Meter, daemon, end, states, stopped
 
 # Long enough for a target to count as stalled.
 STALL_SECONDS = 1.5
-# io_setup, io_submit and io_getevents.
-AIO_CALLS = {"x86_64": (206, 209, 208), "aarch64": (0, 2, 4)}[os.uname().machine]
+AIO_SETUP, AIO_SUBMIT, AIO_WAIT, _ = AIO_CALLS[os.uname().machine]
 
 
 def on_targets(meter: Meter, parent: Path) -> tuple[Path, Path]:
@@ -35,7 +35,7 @@ class Aio:
 
     def __init__(self, fd: int, offsets: range, data: Callable[[int], mmap.mmap]) -> None:
         self.context, self.count = ctypes.c_ulong(0), len(offsets)
-        expect(LIBC.syscall(AIO_CALLS[0], self.count, ctypes.byref(self.context)), 0, "io_setup")
+        expect(LIBC.syscall(AIO_SETUP, self.count, ctypes.byref(self.context)), 0, "io_setup")
 
         def block(offset: int) -> bytes:
             address = ctypes.addressof(ctypes.c_char.from_buffer(data(offset)))
@@ -44,12 +44,12 @@ class Aio:
 
         self.blocks = [ctypes.create_string_buffer(block(offset)) for offset in offsets]
         pointers = (ctypes.c_void_p * self.count)(*map(ctypes.addressof, self.blocks))
-        taken = LIBC.syscall(AIO_CALLS[1], self.context, ctypes.c_long(self.count), pointers)
+        taken = LIBC.syscall(AIO_SUBMIT, self.context, ctypes.c_long(self.count), pointers)
         expect(taken, self.count, "io_submit")
 
     def results(self) -> set[int]:
         events, count = ctypes.create_string_buffer(32 * self.count), ctypes.c_long(self.count)
-        LIBC.syscall(AIO_CALLS[2], self.context, count, count, events, None)
+        LIBC.syscall(AIO_WAIT, self.context, count, count, events, None)
         return {result for _, _, result, _ in struct.iter_unpack("QQqq", events.raw)}
 
 
