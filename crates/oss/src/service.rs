@@ -91,7 +91,8 @@ impl Objects {
         let (pass, id) = call.route();
         let target = self.targets.get().and_then(|targets| targets.get(&id));
         let target = or_fail!(request, target.ok_or(FsError::UnknownTarget(id))).clone();
-        let _ticket = or_fail!(request, target.admit());
+        let ticket = if call.payload_bytes() == 0 { target.admit_query() } else { target.admit() };
+        let _ticket = or_fail!(request, ticket);
         let visit = Visit { fence: self.fence.clone(), target, pass, _ticket };
 
         let small = call.payload_bytes() <= INLINE_BYTES;

@@ -27,6 +27,7 @@ use crate::write_log::WriteLog;
 
 /// Requests that a target works on or queues; more get `Busy`. It bounds the disk threads' queues.
 const MAX_REQUESTS: usize = 2048;
+const MAX_REQUESTS_WHILE_STALLED: u64 = 32;
 /// A disk that has lost the writes of this many objects is not believed again.
 const MAX_FAILED_OBJECTS: usize = 65_536;
 
@@ -94,6 +95,15 @@ impl Target {
     /// To be held until a request has no more to do with the disk.
     pub(crate) fn admit(&self) -> FsResult<Ticket> {
         self.requests.take().ok_or(FsError::Busy)
+    }
+
+    /// As [`admit`](Self::admit), for a call that moves no data, and so is never shed. Callers give
+    /// such calls up and make new ones, which would pile up on a stalled disk.
+    pub(crate) fn admit_query(&self) -> FsResult<Ticket> {
+        if self.health.is_stalled() && self.requests.out() >= MAX_REQUESTS_WHILE_STALLED {
+            return Err(FsError::Busy);
+        }
+        self.admit()
     }
 
     /// Admits no more requests, waits for those it has, and syncs.

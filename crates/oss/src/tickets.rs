@@ -28,8 +28,12 @@ impl Tickets {
         Some(Ticket(self.clone()))
     }
 
+    pub(crate) fn out(&self) -> u64 {
+        self.out.load(SeqCst) & !CLOSED
+    }
+
     pub(crate) fn any_out(&self) -> bool {
-        self.out.load(SeqCst) & !CLOSED > 0
+        self.out() > 0
     }
 
     /// Gives out no more, and waits for the rest to come back.
