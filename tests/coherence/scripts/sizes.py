@@ -250,13 +250,14 @@ def flags_overrule_the_descriptor(a: Path, b: Path) -> None:
 
 @case
 def racing_appends_by_flag_are_all_kept(a: Path, b: Path) -> None:
-    def log(mount: Path, me: int) -> None:
-        fd = rw(mount / "log")
+    def log(fd: int, me: int) -> None:
         for turn in range(TURNS):
             os.pwritev(fd, [b"%d %d\n" % (me, turn)], 0, os.RWF_APPEND)
 
-    together(partial(log, a, 0), partial(log, b, 1))
-    expect(len(set((a / "log").read_bytes().splitlines())), 2 * TURNS, "records")
+    logs = [rw(mount / "log") for mount in (a, b)]
+    start = grow(logs[0], LULLS[-1])
+    together(partial(log, logs[0], 0), partial(log, logs[1], 1))
+    expect(len(set((a / "log").read_bytes()[start:].splitlines())), 2 * TURNS, "records")
 
 
 @case

@@ -10,8 +10,8 @@ use super::probe::Identity;
 
 /// A node stops watching a file after this many announcements in a row that nothing here has used.
 const UNUSED_ANNOUNCEMENTS: u8 = 16;
-/// After this many writes at the end that were no appends, with no other node extending the file,
-/// further writes are taken at their word.
+/// An append that an announcement has overtaken comes right after it. So only this many of the
+/// writes that follow one, and begin where the file has ended before, are suspected.
 const CHECKED_WRITES: u8 = 16;
 
 /// What an open file needs of the kernel's size.
@@ -155,7 +155,7 @@ impl Watch {
         self.identity = is_kept.then(|| Identity::of(attr));
     }
 
-    /// Says whether a write at the end is worth a look at its caller's flags.
+    /// Says whether a write at an earlier end is worth a look at its caller's flags.
     pub(super) fn check_write(&mut self) -> bool {
         self.checked_writes = self.checked_writes.saturating_add(1);
         self.checked_writes <= CHECKED_WRITES

@@ -47,8 +47,12 @@ impl Writing {
     /// Whether an append that the kernel has given this offset might belong further on, often
     /// enough to be worth a look at its caller's flags.
     pub(crate) fn may_be_overtaken(&self, offset: u64) -> bool {
+        let is_worth_it = |file: &mut File| {
+            let is_present_end = file.bounds.as_ref()?.now().contains(&offset);
+            Some(is_present_end || file.watch.as_mut()?.check_write())
+        };
         self.sizes.client.own_size(self.ino) != Some(offset)
-            && self.sizes.with_watch(self.ino, Watch::check_write) == Some(true)
+            && self.sizes.with(self.ino, is_worth_it) == Some(true)
     }
 
     /// The data is in place up to `end`, which the kernel takes for `kernel_end`, and no page
