@@ -22,6 +22,8 @@ const MAX_COPY_BYTES: u64 = 64 << 20;
 /// A page that a write has locked cannot be dropped until the write is answered. Such a page is
 /// not stale, and it goes afterwards.
 const LOCKED_PAGE_PATIENCE: Duration = Duration::from_millis(200);
+/// The kernel cuts a direct write from one buffer into requests of more than this.
+const SHORTEST_DIRECT_PIECE: u32 = 64 << 10;
 const WHOLE_FILE: Range<u64> = 0..MAX_FILE_BYTES;
 
 /// How a file is being opened.
@@ -277,6 +279,9 @@ impl Fs {
         } else if bypasses {
             let dropped = self.kernel.bypassing(ino, offset.min(at)..span(offset.max(at)).end);
             drop(tokio::time::timeout(LOCKED_PAGE_PATIENCE, dropped).await);
+        }
+        if length >= SHORTEST_DIRECT_PIECE || through_cache {
+            writing.may_be_counted_late();
         }
         writing.reached(span(at).end, span(offset).end).await?;
         if !through_cache && flags & libc::O_DSYNC != 0 {

@@ -184,13 +184,13 @@ impl Sizes {
     async fn refresh(self: &Arc<Self>, ino: Ino) -> FsResult<Described> {
         let state = |file: &mut File| {
             let watch = file.watch.as_ref().filter(|watch| watch.shows_real_size())?;
-            Some((file.bounds.clone()?, watch.cuts()))
+            Some((file.bounds.clone()?, file.may_lag, watch.cuts()))
         };
         let before = self.with(ino, state);
         let found = self.current(ino).await?;
-        let Some((bounds, cuts)) = before else { return Ok(found) };
+        let Some((bounds, may_lag, cuts)) = before else { return Ok(found) };
         let size = found.attr.size;
-        if bounds.floor() >= size && bounds.ceiling() <= size {
+        if bounds.floor() >= size && bounds.ceiling() <= size && !may_lag {
             return Ok(found);
         }
         // Its hold could be what the call that has a page locked is waiting for.
@@ -200,8 +200,11 @@ impl Sizes {
                 self.lower(ino, size).await;
             }
             let _turn = self.turn(ino).await;
-            let is_low = self.with_bounds(ino, |bounds| bounds.floor() < size) == Some(true);
-            if is_low && self.with_watch(ino, |watch| watch.cuts()) == Some(cuts) {
+            let is_low =
+                |file: &mut File| Some(file.may_lag || file.bounds.as_ref()?.floor() < size);
+            if self.with(ino, is_low) == Some(true)
+                && self.with_watch(ino, |watch| watch.cuts()) == Some(cuts)
+            {
                 self.raise_unless_cut(ino, size).await;
             }
         })
@@ -243,7 +246,12 @@ impl Sizes {
             let is_missing =
                 matches!(notice.until_blocked(|| true).await, Outcome::Returned(false));
             if !is_missing {
-                self.with_bounds(ino, |bounds| bounds.raised(size));
+                self.with(ino, |file| {
+                    let bounds = file.bounds.as_mut()?;
+                    file.may_lag &= size < bounds.floor();
+                    bounds.raised(size);
+                    Some(())
+                });
             }
             // The reply that makes the kernel's inode may be on its way.
             if !is_missing || began.elapsed() > MARGIN {

@@ -78,7 +78,8 @@ impl Sizes {
         }
         match (&mut file.bounds, route) {
             (_, Route::Setattr | Route::Link) => {
-                (file.bounds, file.write_failed) = (Some(Bounds::exactly(size)), false);
+                file.bounds = Some(Bounds::exactly(size));
+                (file.write_failed, file.may_lag) = (false, false);
             }
             (Some(bounds), _) => bounds.offered(size),
             (None, _) if is_new => file.bounds = Some(Bounds::exactly(size)),

@@ -174,6 +174,8 @@ pub(super) struct File {
     pub(super) overriding_reply: bool,
     /// A write has failed since the last truncate, so the kernel may have counted less than we have.
     pub(super) write_failed: bool,
+    /// The bounds count a write that the kernel counts only when its whole call ends.
+    pub(super) may_lag: bool,
     pub(super) watch: Option<Box<Watch>>,
 }
 

@@ -21,6 +21,7 @@ pub(crate) struct Writing {
     was_far: bool,
     /// Where the kernel takes the request to end, and where it really did.
     ends: Option<(u64, u64)>,
+    is_counted_late: bool,
     succeeded: bool,
 }
 
@@ -67,6 +68,11 @@ impl Writing {
         sizes.client.announce(ino, SizeChange::Grown(end)).await
     }
 
+    /// The call may go on after this request, or keep the kernel from taking any size until it ends.
+    pub(crate) fn may_be_counted_late(&mut self) {
+        self.is_counted_late = true;
+    }
+
     pub(crate) fn appended(&self) {
         self.sizes.with_watch(self.ino, Watch::appended);
     }
@@ -75,13 +81,16 @@ impl Writing {
     pub(crate) fn succeed(mut self) {
         self.succeeded = true;
         let Some((kernel_end, end)) = self.ends else { return };
-        self.sizes.with_bounds(self.ino, |bounds| {
+        self.sizes.with(self.ino, |file| {
+            let bounds = file.bounds.as_mut()?;
+            file.may_lag |= self.is_counted_late && kernel_end > bounds.floor();
             // Only a write past the end is sure to hold the inode's lock.
             let is_locked = kernel_end > *self.kernel_sizes.end();
             bounds.raised(kernel_end);
             if is_locked {
                 bounds.unlocking();
             }
+            Some(())
         });
         if kernel_end > end {
             self.sizes.correct_later(self.ino);
@@ -106,7 +115,15 @@ impl Sizes {
             Some((file.bounds.as_ref()?.recent(), file.watch.as_ref()?.was_far()))
         });
         let (kernel_sizes, was_far) = state.unwrap_or((Bounds::unknown().recent(), false));
-        Writing { sizes: self.clone(), ino, kernel_sizes, was_far, ends: None, succeeded: false }
+        Writing {
+            sizes: self.clone(),
+            ino,
+            kernel_sizes,
+            was_far,
+            ends: None,
+            is_counted_late: false,
+            succeeded: false,
+        }
     }
 
     /// Says whether a truncate through an open file is to be carried out.
