@@ -109,13 +109,16 @@ fn connections_that_die_in_mid_transfer_leak_nothing() {
         // Room for 14 connections on the dialling side, and one transfer each way.
         let server = server_with(with_memory(LEAST_MEMORY)).await;
         let names = server.names();
+        // A closed connection frees its room only once its queue pair has drained. One that leaked
+        // would keep this waiting.
+        let dial = async || loop {
+            match server.net.connect(&names, None, &server.key, None).await {
+                Err(NetError::RdmaFull) => tokio::task::yield_now().await,
+                outcome => break outcome.unwrap(),
+            }
+        };
         for round in 0..24 {
-            let connection = loop {
-                match server.net.connect(&names, None, &server.key, None).await {
-                    Err(NetError::RdmaFull) => tokio::task::yield_now().await,
-                    outcome => break outcome.unwrap(),
-                }
-            };
+            let connection = dial().await;
             let (len, _call) = (MIB / 4, park(&connection, 0));
             let request = server.desk.parked().await;
             let (put, get, payload) =
@@ -128,7 +131,7 @@ fn connections_that_die_in_mid_transfer_leak_nothing() {
             if round % 2 == 0 { &connection } else { request.connection() }.close();
             server.desk.closed().await;
         }
-        let connection = server.dial().await;
+        let connection = dial().await;
         // The server's whole pool, for which a leak would keep these waiting.
         put(&connection, 1, MIB).await;
         get(&connection, 2, MIB).await;
