@@ -31,7 +31,11 @@ fn killed_writers_hold_no_lease() {
 
 #[test]
 fn killed_writers_undo_no_later_write() {
-    let cases = ["killed-write-overtakes-no-later-one", "killed-write-ends-before-its-lock"];
+    let cases = [
+        "killed-write-overtakes-no-later-one",
+        "killed-write-overtakes-none-from-another-node",
+        "killed-write-ends-before-its-lock",
+    ];
     script(&cluster().start(), "stalls", &cases);
 }
 

@@ -20,6 +20,7 @@ mod space;
 mod spelling;
 mod stored;
 mod streams;
+mod vanished;
 
 use std::fs;
 use std::io::{Read, Write};

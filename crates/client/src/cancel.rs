@@ -17,7 +17,23 @@ tokio::task_local! {
 
 /// Clones share their state.
 #[derive(Clone, Default)]
-pub struct Cancellation(Arc<Watch<bool>>);
+pub struct Cancellation(Arc<Watch<Stage>>);
+
+#[derive(Default)]
+struct Stage {
+    is_cancelled: bool,
+    /// Counts the [`Detained`] that exist.
+    detainers: u32,
+}
+
+/// Keeps the caller of a cancelled call from being let go.
+pub(crate) struct Detained(Cancellation);
+
+impl Drop for Detained {
+    fn drop(&mut self) {
+        self.0.0.update(|stage| stage.detainers -= 1);
+    }
+}
 
 impl Cancellation {
     /// Makes the calls in `work` end early once this is cancelled.
@@ -26,16 +42,32 @@ impl Cancellation {
     }
 
     pub fn cancel(&self) {
-        self.0.replace(true);
+        self.0.update(|stage| stage.is_cancelled = true);
     }
 
     pub fn is_cancelled(&self) -> bool {
-        self.0.read(|cancelled| *cancelled)
+        self.0.read(|stage| stage.is_cancelled)
     }
 
     pub async fn cancelled(&self) {
-        self.0.wait_for(|cancelled| cancelled.then_some(())).await;
+        self.0.wait_for(|stage| stage.is_cancelled.then_some(())).await;
     }
+
+    /// Resolves when the call is cancelled, and its caller may be let go. The task that waits for
+    /// this polls the call first.
+    pub async fn released(&self) {
+        self.cancelled().await;
+        // The call gets a turn in which to learn of it, and to detain its caller.
+        tokio::task::yield_now().await;
+        self.0.wait_for(|stage| (stage.detainers == 0).then_some(())).await;
+    }
+}
+
+/// `None` if the current call cannot be cancelled.
+pub(crate) fn detain() -> Option<Detained> {
+    let cancellation = CURRENT.try_with(Clone::clone).ok().flatten()?;
+    cancellation.0.update(|stage| stage.detainers += 1);
+    Some(Detained(cancellation))
 }
 
 /// Runs `work` whatever becomes of its caller.

@@ -53,6 +53,8 @@ pub(crate) struct FileData {
     pub last_flight: u64,
     /// The writes that go on although their callers have been let go.
     pub abandoned_writes: u32,
+    /// Set once the MDS keeps other nodes from coming before those writes.
+    pub abandon: Option<Arc<tokio::sync::OnceCell<()>>>,
     /// The reads in flight. Nothing in these ranges is evicted, or a read that was overtaken by a
     /// write could put old bytes in its place.
     pub fetching: Vec<Range<u64>>,

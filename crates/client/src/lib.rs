@@ -5,6 +5,7 @@
 //!
 //! Internal to Plait; the crate has no stable API.
 
+mod abandoned;
 mod allowance;
 mod announce;
 mod attrs;
@@ -13,6 +14,7 @@ mod callbacks;
 mod cancel;
 mod data_cache;
 mod duties;
+mod existence;
 mod extents;
 mod file;
 mod flush;

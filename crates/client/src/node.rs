@@ -185,6 +185,10 @@ impl State {
         self.altering == 0 || self.lease == Some(Lease::Exclusive)
     }
 
+    pub(crate) fn has_abandoned_writes(&self) -> bool {
+        self.data.as_ref().is_some_and(|data| data.abandoned_writes > 0)
+    }
+
     pub(crate) fn size(&self) -> u64 {
         let committed = self.attr.as_ref().map_or(0, |attr| attr.size);
         committed.max(self.written.map_or(0, |written| written.size))
@@ -283,7 +287,14 @@ impl State {
     pub(crate) fn report(&mut self, ino: Ino) -> Holding {
         self.reported = self.open();
         let lost_writes = self.lease.is_none() && std::mem::take(&mut self.lost_writes);
-        Holding { ino, stamp: self.grant, lease: self.lease, open: self.reported, lost_writes }
+        Holding {
+            ino,
+            stamp: self.grant,
+            lease: self.lease,
+            open: self.reported,
+            lost_writes,
+            abandoned_writes: false,
+        }
     }
 
     /// What a restarted MDS must be told. A void lease counts while its session lasts, since
@@ -296,6 +307,7 @@ impl State {
             lease,
             open,
             lost_writes: false,
+            abandoned_writes: lease == Some(Lease::Direct) && self.has_abandoned_writes(),
         })
     }
 

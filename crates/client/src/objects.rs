@@ -27,7 +27,7 @@ const MOST: u64 = MAX_PAYLOAD_BYTES as u64;
 
 /// Pieces of a file by their offsets, with zeros for the holes, and where the bytes that the
 /// objects had end.
-type Found = (Vec<(u64, Bytes)>, u64);
+pub(crate) type Found = (Vec<(u64, Bytes)>, u64);
 
 /// Where a file's objects are.
 #[derive(Clone)]

@@ -257,7 +257,7 @@ impl Client {
             let unit_end =
                 file.layout.pieces(size..wanted.end).next().map_or(size, |piece| piece.file.end);
             let (pieces, found_end) =
-                self.read_objects(self.pass(hold), &file, wanted.start..unit_end).await?;
+                self.read_shared_objects(hold, &file, wanted.start..unit_end).await?;
             let (later, later_version) = self.shared_size(hold).await?;
             if later == size || (later < unit_end && later_version == version) {
                 let end = found_end.clamp(size, later);
@@ -267,7 +267,7 @@ impl Client {
             }
             (size, version) = (later, later_version);
         }
-        Ok(joined(self.read_objects(self.pass(hold), &file, within(&wanted, size)).await?.0))
+        Ok(joined(self.read_shared_objects(hold, &file, within(&wanted, size)).await?.0))
     }
 
     fn read_ahead(&self, file: &File, read: Range<u64>, missed: bool) {

@@ -1,18 +1,18 @@
 //! Keeps the calls that wait for a stalled target out of the way of all others.
 
 use std::ops::Range;
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use plait_host::Instant;
 use plait_proto::change::Place;
 use plait_proto::oss::{ObjectRef, Pass, Stat};
-use plait_proto::{FsError, FsResult, Generation, INLINE_BYTES, Ino, ObjectId, Stripe};
+use plait_proto::{FsError, FsResult, Generation, INLINE_BYTES, ObjectId, Stripe};
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
 
-use crate::cancel::{cancel_when, cancelled, is_cancelled, permit, unless_cancelled};
+use crate::cancel::{cancel_when, is_cancelled, permit, unless_cancelled};
 use crate::namespace::Named;
 use crate::node::{Node, Phase, State};
 use crate::objects::Striped;
@@ -56,37 +56,7 @@ fn unlanded(state: &State) -> impl Iterator<Item = (Stripe, u64)> {
     pieces.flatten().map(|piece| (piece.stripe, piece.file.end - piece.file.start))
 }
 
-fn has_no_abandoned_writes(state: &mut State) -> bool {
-    state.data.as_ref().is_none_or(|data| data.abandoned_writes == 0)
-}
-
-/// Runs `write` after the writes of dead callers, which could otherwise land on top of it. If its
-/// own caller dies, it becomes one of them. The caller has a hold.
-pub(crate) async fn after_abandoned_writes<T, F: Future<Output = FsResult<T>>>(
-    node: &Node,
-    mut write: Pin<&mut F>,
-) -> FsResult<T> {
-    unless_cancelled(pin!(node.wait_until(has_no_abandoned_writes))).await?;
-    tokio::select! {
-        biased;
-        written = &mut write => return written,
-        () = cancelled() => {}
-    }
-    node.state.lock().file_data().abandoned_writes += 1;
-    let written = write.await;
-    node.state.lock().file_data().abandoned_writes -= 1;
-    node.changed.notify_waiters();
-    written
-}
-
 impl Client {
-    /// Comes before a lock is freed, since its next holder may write the same bytes.
-    pub(crate) async fn await_abandoned_writes(&self, ino: Ino) {
-        if let Some(node) = self.table.peek(ino) {
-            node.wait_until(has_no_abandoned_writes).await;
-        }
-    }
-
     /// False only if no target is stalled. It takes no lock.
     pub fn any_stalled(&self) -> bool {
         self.servers.any_stalled()

@@ -14,7 +14,6 @@ use crate::cancel::unless_cancelled;
 use crate::hold::Want;
 use crate::node::Node;
 use crate::objects::{Parcel, all, extents, parcels};
-use crate::stalls::after_abandoned_writes;
 use crate::{Client, File, Hold};
 
 /// A writer that finds no room for this long sends its own bytes: the room may be taken by bytes
@@ -112,7 +111,7 @@ impl Client {
                 _ => Err(FsError::LeaseLost),
             }
         };
-        after_abandoned_writes(&hold.node, pin!(write)).await
+        self.after_abandoned_writes(hold, pin!(write)).await
     }
 
     /// How many bytes may be dirty after a write of `range`. However many wait for stalled targets,
@@ -256,6 +255,7 @@ impl Client {
             }
             self.change(Op::Promote { ino, end: range.end }, &[]).await?;
         };
+        let file = self.learn_existence(hold, &file, range.clone()).await?.unwrap_or(file);
         let pass = self.pass(hold);
         let send = async |range: Range<u64>, mode: WriteMode| {
             let write = async |parcel: &Parcel| {
@@ -282,9 +282,11 @@ impl Client {
         } else {
             send(range.clone(), WriteMode::Shared).await?;
         }
-        let mut state = hold.node.state.lock();
-        let reach = &mut state.file_data().reach;
-        *reach = range.end.max(*reach);
-        Ok(())
+        {
+            let mut state = hold.node.state.lock();
+            let reach = &mut state.file_data().reach;
+            *reach = range.end.max(*reach);
+        }
+        self.record_existence(hold, &file, range, time).await
     }
 }

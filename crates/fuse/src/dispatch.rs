@@ -166,7 +166,12 @@ impl Filesystem for Dispatcher {
             if let Some(size) = size {
                 let open = fh.and_then(|fh| fs.handles.get(fh).ok());
                 // A truncate by name needs what an open for writing does.
-                let how = Opening { flags: libc::O_WRONLY, drop_setid: false, sets_size: true };
+                let how = Opening {
+                    flags: libc::O_WRONLY,
+                    thread: caller.pid,
+                    drop_setid: false,
+                    sets_size: true,
+                };
                 let _opened =
                     if open.is_none() { Some(fs.open_as(caller, ino, how).await?) } else { None };
                 if open.is_none() || fs.sizes.admit_truncate(caller, ino, size).await? {

@@ -30,6 +30,7 @@ const WHOLE_FILE: Range<u64> = 0..MAX_FILE_BYTES;
 #[derive(Clone, Copy)]
 pub(crate) struct Opening {
     pub flags: i32,
+    pub thread: u32,
     pub drop_setid: bool,
     /// The request is a create or a truncate, whose reply gives the kernel the file's size.
     pub sets_size: bool,
@@ -121,8 +122,9 @@ impl Fs {
         // An append lands where the kernel does not expect it, so it must leave no page there.
         let cached =
             how.has(OPEN_FOR_EXEC) || (self.page_cache && how.reads() && !how.has(libc::O_APPEND));
-        let is_exact = cached || how.has(libc::O_APPEND);
+        let is_exact = cached || how.has(libc::O_APPEND) || !how.writes();
         let watching = self.sizes.watch(ino, if is_exact { Need::Exact } else { Need::AtLeast });
+        watching.opened_by(how.thread);
         let file = self.client.open_for(ino, how.usage()).await?;
         if cached && !how.has(libc::O_NOATIME) {
             // Its reads may never reach us.
@@ -240,7 +242,7 @@ impl Fs {
             let writer = if through_cache { Writer::ThroughCache } else { writer };
             self.client.hold_to_write(file, writer, drop_setid)
         };
-        let mut writing = self.sizes.writing(ino);
+        let mut writing = self.sizes.writing(ino, caller);
         // The lease for a plain write comes first, since under some it cannot matter.
         let plain = match flags & libc::O_APPEND {
             0 => Some(hold_for(Writer::Plain).await?),
@@ -332,7 +334,7 @@ impl Fs {
             extend: !flags.contains(FallocateFlags::FALLOC_FL_KEEP_SIZE),
         };
         let file = open.file()?;
-        let mut writing = self.sizes.writing(file.ino());
+        let mut writing = self.sizes.writing(file.ino(), caller);
         let drop_setid = self.lacks_fsetid(caller, file).await?;
         self.client.allocate(file, range.clone(), how, drop_setid).await?;
         if how.zero {
@@ -353,7 +355,7 @@ impl Fs {
         length: u64,
     ) -> FsResult<(u32, Writing)> {
         let (target, length) = (to.file()?, length.min(MAX_COPY_BYTES));
-        let mut writing = self.sizes.writing(target.ino());
+        let mut writing = self.sizes.writing(target.ino(), caller);
         let drop_setid = self.lacks_fsetid(caller, target).await?;
         let mut copied = 0;
         while copied < length {

@@ -151,7 +151,7 @@ impl Fs {
                 if caller.pid != 0 && begin != Begin::WithoutUser {
                     fs.watch(id, caller.pid, cancellation.clone());
                 }
-                cancellation.cancelled().await;
+                cancellation.released().await;
             };
             let result = tokio::select! {
                 biased;

@@ -66,7 +66,14 @@ impl Context<'_> {
             // Nobody else can know the file yet.
             made.grant = Some(Lease::Exclusive);
             let (ino, stamp, lease) = (made.attr.ino, made.stamp, made.grant);
-            let holding = Holding { ino, stamp, lease, open: *open, lost_writes: false };
+            let holding = Holding {
+                ino,
+                stamp,
+                lease,
+                open: *open,
+                lost_writes: false,
+                abandoned_writes: false,
+            };
             self.leases(ino).grant(session, holding, None);
             changed.allowance = self.first_allowance(&made.attr);
         }

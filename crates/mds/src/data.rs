@@ -1,9 +1,10 @@
 //! Leases on files, and the changes that their holders make to data and size.
 
+use futures_util::future::join_all;
 use plait_net::Connection;
-use plait_proto::callback::Accessed;
+use plait_proto::callback::{Accessed, Recall};
 use plait_proto::change::Commit;
-use plait_proto::mds::{Acquire, Acquired, Return};
+use plait_proto::mds::{Abandon, Acquire, Acquired, Return};
 use plait_proto::{
     Entry, FsError, FsResult, Holding, INLINE_BYTES, Ino, Lease, MAX_FILE_BYTES, SessionId,
     Timestamp, Use,
@@ -13,7 +14,7 @@ use rustc_hash::FxHashMap;
 use crate::leases::Need;
 use crate::objects::Job;
 use crate::records::{Inode, Phase, Suspicion};
-use crate::request::{Context, Step, Stop};
+use crate::request::{Context, Step, Stop, unless_abandoned};
 use crate::shards::ROUND;
 use crate::state::{Mds, State};
 use crate::tables::Txn;
@@ -106,7 +107,7 @@ impl Context<'_> {
         let waited = self.has_waited().then_some(self.now);
         self.leases(ino).grant(
             session,
-            Holding { ino, stamp, lease: grant, open, lost_writes: false },
+            Holding { ino, stamp, lease: grant, open, lost_writes: false, abandoned_writes: false },
             waited,
         );
         if watch {
@@ -156,17 +157,23 @@ impl Context<'_> {
         let layout = file.layout.clone();
         // Under Direct the file's last time may be another node's, whose clock may be ahead.
         let floor = file.written.credible(self.time());
-        let time = if direct { commit.time.after(floor) } else { commit.time };
+        let only_names_objects = direct && commit.extents.is_empty();
+        let time =
+            if direct && !only_names_objects { commit.time.after(floor) } else { commit.time };
         inode.attr.wrote(commit.size, time, self.time());
         if let Some(objects) = inode.attr.objects_mut() {
             for (stripe, blocks) in &commit.blocks {
                 let part = layout.components().get(usize::from(stripe.component));
                 if part.is_some_and(|part| usize::from(stripe.index) < part.targets.len()) {
-                    objects.set_blocks(*stripe, *blocks);
+                    // One Direct writer knows nothing of what the others have added.
+                    let known = objects.sizes.get(stripe).filter(|_| direct);
+                    objects.set_blocks(*stripe, known.map_or(0, |it| it.blocks).max(*blocks));
                 }
             }
         }
-        self.new_data_version(&mut inode)?;
+        if !only_names_objects {
+            self.new_data_version(&mut inode)?;
+        }
         txn.update(inode);
         Ok(())
     }
@@ -230,6 +237,26 @@ impl Context<'_> {
 }
 
 impl Mds {
+    pub(crate) async fn abandon(
+        &self,
+        connection: &Connection,
+        Abandon(ino): Abandon,
+    ) -> FsResult<()> {
+        let drain = |cx: &mut Context| {
+            let session = cx.session;
+            let grants = cx.leases(ino).drain(session, ino).into_iter();
+            // A holder that is not connected starts no call, and gets its recall when it is back.
+            let reach = |(holder, grant)| Some((cx.sessions.connection(holder)?.clone(), grant));
+            Ok(Vec::from_iter(grants.filter_map(reach)))
+        };
+        // The recall is sent a second time for the sake of its answer.
+        let confirm = async |(holder, grant): (Connection, _)| {
+            drop(holder.call(&Recall { grants: vec![(ino, grant)], purging: false }).await);
+        };
+        let holders = self.run(connection, drain).await?;
+        unless_abandoned(connection, join_all(holders.into_iter().map(confirm))).await.map(drop)
+    }
+
     pub(crate) async fn acquire(
         &self,
         connection: &Connection,

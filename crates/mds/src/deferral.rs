@@ -62,7 +62,7 @@ impl Deferral {
             Err(Stop::Job(ino, job)) if job.needs_targets(&cx.file(*ino)?.attr) => vec![*ino],
             Err(Stop::Busy) => self.subject.into_iter().collect(),
             Err(Stop::Wait(_)) => {
-                let mut queued = Vec::from_iter(cx.queued());
+                let mut queued = Vec::from_iter(cx.wanted());
                 queued.retain(|ino| cx.may_wait_for_targets(*ino));
                 queued
             }

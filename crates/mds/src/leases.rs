@@ -74,6 +74,8 @@ struct Slot {
     safe_until: Option<Instant>,
     /// A holder of a Direct lease may believe that nobody watches the file's size.
     silent_writers: bool,
+    /// The write of a dead process is still on its way, so all Direct leases are being recalled.
+    draining: bool,
 }
 
 impl Slot {
@@ -210,6 +212,7 @@ impl Leases {
             Need::Change => (true, false),
             Need::Stillness => (true, kind == Lease::Direct),
             Need::Grant(Lease::Exclusive) => (true, kind == Lease::Direct),
+            Need::Grant(_) if slot.draining => (true, true),
             Need::Grant(wanted) => (kind != wanted, kind != wanted),
         };
         let own = slot.holder(session).filter(|holder| holder.lease.is_some());
@@ -277,6 +280,18 @@ impl Leases {
         self.recall(ino, |_| true);
     }
 
+    /// Recalls the Direct leases, if the session has one, and grants no other until all are back.
+    /// Returns the grants of the other sessions.
+    pub(crate) fn drain(&mut self, session: SessionId, ino: Ino) -> Vec<(SessionId, Stamp)> {
+        let is_direct = self.lease_of(session, ino) == Some(Lease::Direct);
+        let Some(slot) = self.slots.get_mut(&ino).filter(|_| is_direct) else { return Vec::new() };
+        slot.draining = true;
+        let others = slot.holders.iter().filter(|it| it.lease.is_some() && it.session != session);
+        let grants = others.map(|holder| (holder.session, holder.stamp)).collect();
+        self.recall_all(ino);
+        grants
+    }
+
     pub(crate) fn is_recalled(&self, session: SessionId, ino: Ino) -> bool {
         self.slots.get(&ino).and_then(|slot| slot.holder(session)).is_some_and(|own| own.recalled)
     }
@@ -320,6 +335,7 @@ impl Leases {
         slot.tally(&new, 1);
         slot.kind = new.lease.or(slot.kind).filter(|_| slot.leased > 0);
         slot.silent_writers &= slot.leased > 0;
+        slot.draining &= slot.leased > 0;
         match (found, keep) {
             (Ok(at), true) => slot.holders[at] = new,
             (Err(at), true) => {
@@ -423,6 +439,9 @@ impl Leases {
         // What the writers were told before the restart is not known.
         if let Some(slot) = self.slots.get_mut(&ino) {
             slot.silent_writers |= kept == Some(Lease::Direct);
+        }
+        if holding.abandoned_writes || self.slots.get(&ino).is_some_and(|slot| slot.draining) {
+            self.drain(session, ino);
         }
         self.changed(ino);
     }

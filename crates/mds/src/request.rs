@@ -287,12 +287,12 @@ impl Context<'_> {
     }
 
     pub(crate) fn has_waited(&self) -> bool {
-        self.queued().next().is_some()
+        self.progress.claim.queued().next().is_some()
     }
 
-    /// The inodes in whose queues the request has a place.
-    pub(crate) fn queued(&self) -> impl Iterator<Item = Ino> {
-        self.progress.claim.queued()
+    /// The inodes in whose queues the request has a place, or gets one if it waits.
+    pub(crate) fn wanted(&self) -> impl Iterator<Item = Ino> {
+        self.progress.claim.wanted()
     }
 
     pub(crate) fn wants_bare_grants(&self) -> bool {

@@ -11,9 +11,9 @@ use plait_proto::clock::GetClock;
 use plait_proto::cluster::{FreeSpace, GetRoster, GetStatus, GetTargets, Register, Report};
 use plait_proto::jobs::{GetActivity, SetCap};
 use plait_proto::mds::{
-    Acquire, Attach, CancelLock, Change, Detach, GetAttr, GetXattr, Heartbeat, List, ListNames,
-    ListXattrs, LockClosing, Lookup, LossTold, ReadInline, Reclaim, Reconcile, Return, SetLock,
-    Sync, TestLock,
+    Abandon, Acquire, Attach, CancelLock, Change, Detach, GetAttr, GetXattr, Heartbeat, List,
+    ListNames, ListXattrs, LockClosing, Lookup, LossTold, ReadInline, Reclaim, Reconcile, Return,
+    SetLock, Sync, TestLock,
 };
 use plait_proto::quota::{Allow, GetQuotas, SetProject, SetQuota};
 use plait_proto::size::Announce;
@@ -144,10 +144,11 @@ impl Mds {
         }
     }
 
-    /// Announced sizes, quotas, walks, moves and jobs.
+    /// Announced sizes, abandoned writes, quotas, walks, moves and jobs.
     async fn operate(&self, connection: &Connection, request: Request) {
         match request.op() {
             Announce::OP => answer(request, |call| self.announce(connection, call)).await,
+            Abandon::OP => answer(request, |call| self.abandon(connection, call)).await,
             Allow::OP => answer(request, |call| self.allow(connection, call)).await,
             GetQuotas::OP => {
                 let quotas = async |call| Ok(self.tables.ledger.lock().book.quotas(call));

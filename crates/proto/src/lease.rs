@@ -57,4 +57,6 @@ pub struct Holding {
     pub open: Use,
     /// A flush failed, so the MDS must ask the objects what landed.
     pub lost_writes: bool,
+    /// As after an [`Abandon`](crate::mds::Abandon). Only a restarted MDS is told so here.
+    pub abandoned_writes: bool,
 }

@@ -34,6 +34,7 @@ calls! {
     122, Client: LossTold => ();
     130, Client: Acquire => Acquired;
     131, Client: Return => ();
+    132, Client: Abandon => ();
     140, Client: SetLock => Epoch;
     141, Client: TestLock => Option<Lock>;
     142, Client: CancelLock => ();
@@ -238,6 +239,12 @@ pub struct Return {
     pub holdings: Vec<Holding>,
     pub atimes: Vec<(Ino, Timestamp)>,
 }
+
+/// A process is dying while its write under a Direct lease is still on its way, and no later call
+/// may come before that write. The file's leases are recalled, and none is granted until the
+/// caller's is back. Answered once the other holders have their recalls.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Abandon(pub Ino);
 
 /// Takes or frees a lock. The reply's epoch fences whoever lost the lock by eviction.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

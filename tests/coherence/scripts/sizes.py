@@ -139,7 +139,7 @@ def a_mapping_follows_the_file(a: Path, b: Path) -> None:
 
 @case
 def a_mode_reaches_a_node_that_has_stopped_listening(a: Path, b: Path) -> None:
-    writer, reader = rw(a / "f"), ro(b / "f")
+    writer, reader = rw(a / "f"), rw(b / "f")
     for mode in 0o755, 0o644, 0o755:
         grow(writer, LULLS[-1])
         os.fchmod(writer, mode)
@@ -152,6 +152,23 @@ def the_kernel_gets_the_real_size_back_once_the_writers_rest(a: Path, b: Path) -
     size = grow(writer, 5 * LULLS[-1])
     unread = struct.pack("i", size)
     eventually(lambda: fcntl.ioctl(other, termios.FIONREAD, unread) == unread, "FIONREAD")
+
+
+@case
+def a_reader_always_has_the_real_size(a: Path, b: Path) -> None:
+    writer, reader = rw(a / "f"), ro(b / "f")
+    for _ in range(LULLS[-1]):
+        unread = struct.pack("i", grow(writer, 1))
+        expect(fcntl.ioctl(reader, termios.FIONREAD, bytes(4)), unread, "FIONREAD")
+
+
+@case
+def an_append_by_flag_is_within_a_limit_on_file_size(a: Path, b: Path) -> None:
+    resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, MIB))
+    writer, other = rw(a / "log"), rw(b / "log")
+    size = grow(writer, LULLS[-1])
+    os.pwritev(other, [b"end"], -1, os.RWF_APPEND)
+    expect(os.lseek(other, 0, os.SEEK_CUR), size + 3, "position")
 
 
 @case
@@ -210,7 +227,7 @@ def an_append_ends_at_its_position(a: Path, b: Path) -> None:
 
 @case
 def an_append_is_within_a_limit_on_file_size(a: Path, b: Path) -> None:
-    writer, _idle = rw(a / "log"), ro(b / "log")
+    writer, _idle = rw(a / "log"), rw(b / "log")
     size = grow(writer, LULLS[-1])
     resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, MIB))
     log = rw(b / "log", os.O_APPEND)
@@ -308,8 +325,8 @@ def seeking_to_the_end_under_a_lock_overwrites_nothing(a: Path, b: Path) -> None
 
 @case
 def the_end_is_right_beside_bystanders(a: Path, b: Path) -> None:
-    def follow() -> None:
-        writer, reader, end = rw(a / "f"), ro(b / "f"), 0
+    def follow(name: str, opener: Callable[[Path], int]) -> None:
+        writer, reader, end = rw(a / name), opener(b / name), 0
         for turn in range(TURNS):
             if turn % 7 == 6:
                 end //= 2
@@ -320,7 +337,8 @@ def the_end_is_right_beside_bystanders(a: Path, b: Path) -> None:
                 expect(os.lseek(reader, 0, os.SEEK_END), end, f"the end in turn {turn}")
             expect(os.pread(reader, PAGE, end - 9), b"." * 9, f"the last bytes in turn {turn}")
 
-    watched([b / "f"] * 2, follow)
+    for name, opener in ("ro", ro), ("rw", rw):
+        watched([b / name] * 2, partial(follow, name, opener))
 
 
 @case

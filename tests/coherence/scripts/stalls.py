@@ -190,6 +190,11 @@ def killed_write_overtakes_no_later_one(a: Path, b: Path) -> None:
 
 
 @case
+def killed_write_overtakes_none_from_another_node(a: Path, b: Path) -> None:
+    outlive_a_writer(a, b, b, lambda _: None)
+
+
+@case
 def killed_write_ends_before_its_lock(a: Path, b: Path) -> None:
     outlive_a_writer(a, b, b, lambda fd: fcntl.lockf(fd, fcntl.LOCK_EX))
 

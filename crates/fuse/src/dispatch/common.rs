@@ -90,6 +90,7 @@ impl Dispatcher {
     pub(super) fn opening(&self, req: &Request, flags: i32, kill_suid_gid: bool) -> Opening {
         Opening {
             flags,
+            thread: req.pid(),
             drop_setid: self.0.drops_setid(Caller::of(req), kill_suid_gid),
             sets_size: true,
         }

@@ -15,7 +15,8 @@
 //! until it is seen to have the new size.
 //!
 //! The ranks of an MPI job extend one file all the time, and must not wait for each other. A node
-//! that makes no use of the announcements stops watching, and gives its kernel the size [`FAR`].
+//! that has only such writers, and makes no use of the announcements, stops watching, and gives its
+//! kernel the size [`FAR`].
 //! Every read then reaches the daemon, which knows the real end; `stat` shows a reply that the
 //! kernel is made to drop. Whatever needs the real size makes the node watch again.
 
@@ -80,6 +81,21 @@ pub(crate) struct Watching {
     sizes: Arc<Sizes>,
     ino: Ino,
     need: Need,
+}
+
+impl Watching {
+    pub(crate) fn opened_by(&self, thread: u32) {
+        if self.need == Need::AtLeast {
+            self.sizes.with_watch(self.ino, |watch| watch.last_writer = thread);
+        }
+    }
+}
+
+/// Whether the thread is under `ulimit -f`. The kernel kills it for an append at the size [`FAR`].
+fn has_size_limit(thread: u32) -> bool {
+    let limits = std::fs::read_to_string(format!("/proc/{thread}/limits")).unwrap_or_default();
+    let limit = limits.lines().find_map(|line| line.strip_prefix("Max file size"));
+    limit.is_some_and(|limit| !limit.trim_start().starts_with("unlimited"))
 }
 
 impl Drop for Watching {
@@ -358,6 +374,10 @@ impl Sizes {
     /// Gives the kernel the size [`FAR`]. The inode's lock keeps out an `lseek` that has been told
     /// the real size and has yet to use it.
     fn stop_watching(self: &Arc<Self>, ino: Ino) {
+        if self.with_watch(ino, |watch| watch.last_writer).is_some_and(has_size_limit) {
+            self.with_watch(ino, Watch::stay);
+            return;
+        }
         self.start_locked(ino, async move |sizes, lock| {
             let _turn = sizes.turn(ino).await;
             let leave = |watch: &mut Watch| watch.is_idle().then(|| watch.leaving(lock.identity()));

@@ -17,9 +17,9 @@ const CHECKED_WRITES: u8 = 16;
 /// What an open file needs of the kernel's size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Need {
-    /// Its reads go to the daemon, which knows where the file ends.
+    /// It writes at offsets of its own, and its reads go to the daemon, which knows the real end.
     AtLeast,
-    /// It appends, or reads through the page cache.
+    /// It appends, only reads, or reads through the page cache.
     Exact,
 }
 
@@ -48,6 +48,8 @@ pub(super) struct Watch {
     departures: u64,
     /// This node has written the file since that was last looked at.
     pub(super) is_written: bool,
+    /// The thread that last wrote the file, or opened it to write at its own offsets.
+    pub(super) last_writer: u32,
     /// The kernel has asked for pages of the file.
     pub(super) is_paged: bool,
     /// Resolves when the last probe that was blocked has ended.

@@ -33,6 +33,11 @@ impl Claim {
         self.queued.iter().copied()
     }
 
+    /// The inodes that the request last asked to be admitted to.
+    pub(crate) fn wanted(&self) -> impl Iterator<Item = Ino> {
+        self.wanted.iter().copied()
+    }
+
     /// Says whether the request can run now, and recalls what stands in its way once it is first.
     pub(crate) fn admit(
         &mut self,

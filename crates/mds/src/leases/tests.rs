@@ -15,7 +15,7 @@ impl LeasesOf for Leases {
 }
 
 fn holding(ino: Ino, stamp: u64, lease: Option<Lease>, open: Use) -> Holding {
-    Holding { ino, stamp: Stamp(stamp), lease, open, lost_writes: false }
+    Holding { ino, stamp: Stamp(stamp), lease, open, lost_writes: false, abandoned_writes: false }
 }
 
 /// Asks once, and queues if it must.
@@ -68,6 +68,28 @@ fn a_file_is_direct_while_it_is_shared_with_a_writer() {
     assert_eq!(leases.take_actions(), []);
     leases.revoke(B, FILE);
     assert_eq!(leases.take_actions(), [Action::Recall(A, FILE, Stamp(3))]);
+}
+
+#[test]
+fn no_lease_is_granted_while_an_abandoned_write_keeps_its_own() {
+    let direct = |stamp| holding(FILE, stamp, Some(Lease::Direct), Use::Writing);
+    let returned = |stamp| holding(FILE, stamp, None, Use::Writing);
+    for has_restarted in [false, true] {
+        let (mut leases, mut claim) = (Leases::new(Budget::new(100).into()), Claim::default());
+        if has_restarted {
+            leases.reclaim(A, &Holding { abandoned_writes: true, ..direct(1) });
+            leases.reclaim(B, &direct(2));
+        } else {
+            leases.grant(A, direct(1), None);
+            leases.grant(B, direct(2), None);
+            assert_eq!(leases.drain(A, FILE), [(B, Stamp(2))]);
+        }
+        assert!(leases.is_recalled(A, FILE) && leases.is_recalled(B, FILE));
+        leases.give_back(B, &returned(2));
+        assert!(!ask(&mut leases, &mut claim, B, &[(FILE, Need::Grant(Lease::Direct))]));
+        leases.give_back(A, &returned(1));
+        assert!(ask(&mut leases, &mut claim, B, &[(FILE, Need::Grant(Lease::Direct))]));
+    }
 }
 
 #[test]
