@@ -190,6 +190,23 @@ fn writers_do_not_wait_for_a_move_whose_destination_is_down() {
     assert_eq!(root(&cluster, "tail -c 13 f; plait getstripe -i f").ok(), "first\nsecond\n1\n");
 }
 
+#[test]
+fn a_file_that_shrinks_while_it_moves_is_not_logged_as_lost() {
+    let cluster = cluster().start();
+    root(&cluster, "plait setstripe -o 0 f; head -c 8M /dev/zero >f; sync f").ok();
+    cluster.settle();
+    let mover = under_way(&cluster, "exec plait migrate -o 1 --rate 1M f", 1);
+    mover.signal(Signal::STOP);
+    root(&cluster, "truncate -s 100K $OTHER/f").ok();
+    eventually("the object is cut", 20, || stored(&cluster, 0) < MIB);
+    mover.signal(Signal::CONT);
+    mover.wait().ok();
+    assert_eq!(root(&cluster, "stat -c %s f; plait getstripe -i f").ok(), "102400\n1\n");
+    for (name, text) in cluster.logs() {
+        assert!(!text.contains("ERROR"), "{name} has an error: {text}");
+    }
+}
+
 /// Writes and verifies, with new data each time. At the end the other mount verifies all.
 const FIO: &str = r#"
     run() {

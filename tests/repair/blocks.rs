@@ -9,9 +9,9 @@ use crate::editing::{replace_store, up_unchecked};
 use crate::engine::{damage_block, flush, store};
 use crate::*;
 
-#[track_caller]
-fn assert_eio<T: std::fmt::Debug>(result: Result<T>) {
-    assert_eq!(result.unwrap_err().raw_os_error(), Some(libc::EIO));
+/// If the MDS ends, this process's own calls wait for it, and only the watchdog frees them.
+pub(crate) fn cluster() -> Builder {
+    crate::cluster().deadline(60)
 }
 
 fn names(dir: &Path) -> Result<usize> {

@@ -39,13 +39,18 @@ pub(crate) fn flip(file: &Path, byte: usize, bit: u8) {
     file.write_all_at(&[old[0] ^ (1 << bit)], byte as u64).unwrap();
 }
 
-/// Damages the block of the newest table file that has these bytes.
-pub(crate) fn damage_block(cluster: &Cluster, table: &str, bytes: &[u8]) {
+/// The newest table file that has these bytes, and where.
+pub(crate) fn locate(cluster: &Cluster, table: &str, bytes: &[u8]) -> (PathBuf, usize) {
     let keyspace = TABLES.iter().position(|name| *name == table).unwrap() + 1;
     let files = contents(&store(cluster).join(format!("db/keyspaces/{keyspace}/tables")));
     let find = |(file, all): (PathBuf, Vec<u8>)| {
         Some((file, all.windows(bytes.len()).position(|part| part == bytes)?))
     };
-    let (file, at) = files.into_iter().rev().find_map(find).expect("a table has the bytes");
+    files.into_iter().rev().find_map(find).expect("a table has the bytes")
+}
+
+/// Damages the block of the newest table file that has these bytes.
+pub(crate) fn damage_block(cluster: &Cluster, table: &str, bytes: &[u8]) {
+    let (file, at) = locate(cluster, table, bytes);
     flip(&file, at, 2);
 }

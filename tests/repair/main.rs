@@ -7,7 +7,9 @@ mod costs;
 mod editing;
 mod engine;
 mod flips;
+mod journals;
 mod large;
+mod logs;
 mod namespace;
 mod objects;
 mod parallel;
@@ -44,6 +46,11 @@ fn noise(seed: u64, length: usize) -> Vec<u8> {
 fn assert_holds(path: &Path, data: &[u8]) {
     let found = fs::read(path).unwrap_or_else(|error| panic!("{path:?}: {error}"));
     assert!(found == data, "{path:?} has other bytes: {} for {}", found.len(), data.len());
+}
+
+#[track_caller]
+fn assert_eio<T>(result: std::io::Result<T>) {
+    assert_eq!(result.map(drop).unwrap_err().raw_os_error(), Some(libc::EIO));
 }
 
 #[track_caller]

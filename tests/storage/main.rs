@@ -13,6 +13,7 @@ mod garbage;
 mod hung;
 mod peer;
 mod power;
+mod promoting;
 mod requests;
 mod sizes;
 mod space;
