@@ -14,6 +14,7 @@ mod namespace;
 mod objects;
 mod parallel;
 mod refusals;
+mod sectors;
 mod stuck;
 
 use std::fs;

@@ -2,6 +2,7 @@
 //! listed and removed.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use plait_proto::admin::Part;
 use plait_proto::change::Place;
@@ -47,10 +48,13 @@ pub(crate) fn add(store: &Store, batch: &mut Batch, findings: u64) -> StoreResul
 impl Tables {
     /// How many findings of lost data stand. While any does, the filesystem is not healthy.
     pub(crate) fn damage(&self) -> FsResult<u64> {
-        self.alarm.check(standing(&self.store))
+        let stored = self.alarm.check(standing(&self.store))?;
+        Ok(stored.max(self.alarm.met_bad_block.load(SeqCst).into()))
     }
 
+    /// For a check that has read every block.
     pub(crate) fn set_damage(&self, findings: u64) -> FsResult<()> {
+        self.alarm.met_bad_block.store(false, SeqCst);
         let mut txn = Txn::default();
         txn.put(&STANDING, &Count(findings));
         if self.damage() == Ok(findings) { Ok(()) } else { self.commit(txn) }
@@ -69,15 +73,17 @@ impl Tables {
         Ok(())
     }
 
+    /// Whether the inode's own record is damaged. A failed read of its block is no proof of that.
+    fn is_illegible(&self, ino: Ino) -> bool {
+        matches!(legible(self.store.read::<Inode>(&ino)), Ok(None))
+    }
+
     /// For a transaction that changes an inode whose read has given `error`. Only the removal of a
     /// [stand-in](Named::StandIn) passes, and deletes the inode at once. Its objects become orphans.
     pub(crate) fn unlink_stand_in(&self, txn: &mut Txn, ino: Ino, error: FsError) -> FsResult<()> {
         match error {
             _ if txn.updated(ino).is_none_or(|inode| inode.attr.nlink > 0) => return Err(error),
-            // A damaged block is no proof that the record is.
-            FsError::Corrupt if matches!(legible(self.store.read::<Inode>(&ino)), Ok(None)) => {
-                txn.delete_inode(ino);
-            }
+            FsError::Corrupt if self.is_illegible(ino) => txn.delete_inode(ino),
             FsError::Stale => txn.forget(ino),
             _ => return Err(error),
         }
@@ -146,6 +152,10 @@ impl Context<'_> {
         let Some(dirent) = dirent else { return Ok(None) };
         self.reach(dirent.ino)?;
         Ok(Some(match self.inode(dirent.ino) {
+            // If the next read succeeded, a removal would store the stand-in over the real inode.
+            Err(error @ FsError::Corrupt) if !self.tables.is_illegible(dirent.ino) => {
+                return Err(error.into());
+            }
             Err(FsError::Corrupt | FsError::Stale) => self.tables.stand_in(&dirent)?,
             inode => Named::Sound(inode?),
         }))

@@ -102,7 +102,7 @@ impl Context<'_> {
         loop {
             match self.inode(dirent.ino) {
                 Err(FsError::Stale) => self.shards.release(),
-                Err(FsError::Corrupt) => break,
+                Err(FsError::Corrupt | FsError::Disk) => break,
                 found => return Ok(Some((dirent.name, Named::Sound(found?)))),
             }
             match self.tables.read::<Dirent>(&key)? {

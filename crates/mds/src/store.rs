@@ -49,6 +49,11 @@ pub enum StoreError {
     Unsound { file: PathBuf, cause: String },
     #[error("a read of the metadata store met a damaged block; check its disk, and try again")]
     BadBlock,
+    /// The next read may succeed, so this is no evidence against any record.
+    #[error(
+        "the disk cannot read {what} of the metadata store: {cause}; check it, and run `plait fsck`"
+    )]
+    Unreadable { what: String, cause: io::Error },
     #[error("the metadata store failed, and takes no more changes; check its disk")]
     Halted,
     #[error("the record {0} is damaged; check the disk, and run `plait fsck`")]
@@ -67,6 +72,15 @@ impl StoreError {
     /// Whether it is about some records only, so that the store can go on being used.
     pub(crate) fn is_damage(&self) -> bool {
         matches!(self, Self::Damaged(_) | Self::TooNew(..) | Self::BadBlock)
+    }
+
+    /// For an error of a call that has only read `what`. Unlike a failed write, such a call leaves
+    /// the store as it was.
+    fn reading(self, what: impl std::fmt::Display) -> Self {
+        match self {
+            Self::Io(cause) => Self::Unreadable { what: what.to_string(), cause },
+            other => other,
+        }
     }
 }
 

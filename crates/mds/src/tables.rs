@@ -29,6 +29,8 @@ pub(crate) struct Alarm {
     pub cause: Watch<Option<String>>,
     /// For requests, which must not all take the lock of `cause`.
     raised: AtomicBool,
+    /// Whether a request has been refused a block since the last check. No record counts that.
+    pub met_bad_block: AtomicBool,
 }
 
 impl Alarm {
@@ -42,6 +44,13 @@ impl Alarm {
                 return FsError::NoSpace;
             }
             tracing::error!("{error}");
+            if matches!(error, StoreError::BadBlock | StoreError::Unreadable { .. }) {
+                self.met_bad_block.store(true, SeqCst);
+            }
+            // `Corrupt` would let the caller give the record up, and it may be sound.
+            if let StoreError::Unreadable { .. } = error {
+                return FsError::Disk;
+            }
             if error.is_damage() {
                 return FsError::Corrupt;
             }

@@ -122,8 +122,14 @@ impl State<'_> {
         let is_busy = self.is_busy(key.0);
         // A damaged record is for fsck to report, and must not hold up the others.
         let Garbage(layout) = self.tables.read(&key).ok()??;
-        let mover = self.tables.read::<Mover>(&key).ok().flatten();
-        if is_busy || mover.as_ref().is_some_and(|Mover(id)| self.sessions.get(*id).is_ok()) {
+        let mover = self.tables.read::<Mover>(&key);
+        // A record that the disk cannot read just now may be that of a move that is under way.
+        let is_unknown = matches!(mover, Err(FsError::Disk));
+        let mover = mover.ok().flatten();
+        if is_busy
+            || is_unknown
+            || mover.as_ref().is_some_and(|Mover(id)| self.sessions.get(*id).is_ok())
+        {
             self.mds.garbage.push(key);
             return None;
         }

@@ -71,11 +71,12 @@ pub(super) fn audit(
 pub(super) fn scrub(files: &[(Table, PathBuf)], depth: Depth) -> StoreResult<Damaged> {
     let mut damaged = Vec::new();
     for (table, path) in files {
-        let sst = Sst::open(path.clone())?;
-        // Nothing else says which ids have been used, or what limits have been set.
-        if *table == Table::Server {
-            demand_sound(&sst)?;
-        } else if !sst.is_sound(depth)? {
+        let is_sound = Sst::open(path.clone()).and_then(|sst| match table {
+            // Nothing else says which ids have been used, or what limits have been set.
+            Table::Server => demand_sound(&sst).map(|()| true),
+            _ => sst.is_sound(depth),
+        });
+        if !is_sound.map_err(|error| error.reading(format_args!("the file {}", path.display())))? {
             damaged.push((*table, path.clone()));
         }
     }

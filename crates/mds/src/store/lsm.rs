@@ -62,12 +62,20 @@ impl From<fjall::Error> for StoreError {
 impl From<lsm_tree::Error> for StoreError {
     fn from(error: lsm_tree::Error) -> Self {
         match error {
-            lsm_tree::Error::Io(error) if error.kind() != io::ErrorKind::UnexpectedEof => {
-                Self::Io(error)
-            }
+            lsm_tree::Error::Io(error) if is_from_the_disk(&error) => Self::Io(error),
             _ => Self::BadBlock,
         }
     }
+}
+
+/// Bytes that end too soon for a parser are damage. But lsm-tree reads a block with one call, which
+/// the kernel ends early at a bad sector, and only the message tells that short read apart.
+fn is_from_the_disk(error: &io::Error) -> bool {
+    error.kind() != io::ErrorKind::UnexpectedEof || error.to_string().starts_with("read_exact(")
+}
+
+fn failed_read(error: fjall::Error) -> StoreError {
+    StoreError::from(error).reading("a table file")
 }
 
 impl Lsm {
@@ -142,7 +150,7 @@ impl Lsm {
         table: Table,
         key: &[u8],
     ) -> StoreResult<Option<Value>> {
-        Ok(view.get(self.table(table), key)?.map(Value))
+        Ok(view.get(self.table(table), key).map_err(failed_read)?.map(Value))
     }
 
     pub(super) fn scan_in(&self, view: &Snapshot, table: Table, range: KeyRange) -> Scan {
@@ -163,7 +171,7 @@ impl Lsm {
     }
 
     pub(super) fn get(&self, table: Table, key: &[u8]) -> StoreResult<Option<Value>> {
-        Ok(self.table(table).get(key)?.map(Value))
+        Ok(self.table(table).get(key).map_err(failed_read)?.map(Value))
     }
 
     pub(super) fn scan(&self, table: Table, range: KeyRange) -> Scan {
@@ -224,7 +232,7 @@ fn flush(table: &Keyspace) -> StoreResult<()> {
 
 fn pairs(items: fjall::Iter) -> Scan {
     Box::new(items.map(|item| {
-        let (key, value) = item.into_inner()?;
+        let (key, value) = item.into_inner().map_err(failed_read)?;
         Ok((Value(key), Value(value)))
     }))
 }

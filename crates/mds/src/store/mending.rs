@@ -3,6 +3,8 @@
 //! fjall cannot read past such a block, and takes no more writes once a compaction has met one. So
 //! the call that finds out has the damaged files [replaced](super::quarantine), and is then made
 //! again. Other calls wait meanwhile.
+//!
+//! A block that the disk cannot read is never replaced, because it may be sound.
 
 use std::ops::Bound;
 use std::path::{Path, PathBuf};
@@ -27,14 +29,24 @@ struct Shared {
     lsm: ReadMostly<Option<Lsm>>,
     /// Rises when fjall is closed, which voids its snapshots and scans.
     opening: AtomicU64,
-    turn: Mutex<()>,
+    /// Held through a scrub, and says whether the last one failed.
+    scrub_failed: Mutex<bool>,
+}
+
+/// Why the table files are checked.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Occasion {
+    /// A call has met a damaged block. Any number of further calls may meet it too.
+    BadBlock,
+    /// fjall has halted, or an administrator has asked.
+    Demand,
 }
 
 impl Mending {
     pub(super) fn new(lsm: Lsm, again: Option<(&Path, u64)>) -> Self {
         let again = again.map(|(dir, cache_bytes)| (dir.to_owned(), cache_bytes));
         let lsm = ReadMostly::new(Some(lsm));
-        Self(Arc::new(Shared { again, lsm, opening: 0.into(), turn: Mutex::new(()) }))
+        Self(Arc::new(Shared { again, lsm, opening: 0.into(), scrub_failed: Mutex::new(false) }))
     }
 
     fn opening(&self) -> u64 {
@@ -56,21 +68,29 @@ impl Mending {
 
     /// Whether a call that has failed like this is worth making again.
     fn recovers(&self, opening: u64, error: &StoreError) -> bool {
-        if !matches!(error, StoreError::BadBlock | StoreError::Halted) {
-            return false;
-        }
-        drop(self.mend(opening).inspect_err(|error| tracing::error!("{error}")));
+        let occasion = match error {
+            StoreError::BadBlock => Occasion::BadBlock,
+            StoreError::Halted => Occasion::Demand,
+            _ => return false,
+        };
+        drop(self.mend(opening, occasion).inspect_err(|error| tracing::error!("{error}")));
         self.opening() != opening
     }
 
     /// Checks every block, and replaces the files that have damaged ones.
-    fn mend(&self, opening: u64) -> StoreResult<()> {
-        let _turn = self.0.turn.lock();
+    fn mend(&self, opening: u64, occasion: Occasion) -> StoreResult<()> {
+        let mut scrub_failed = self.0.scrub_failed.lock();
+        if *scrub_failed && occasion == Occasion::BadBlock {
+            // The scrub would read the whole store, only to fail in the same way.
+            return Ok(());
+        }
         let again = self.0.again.as_ref().filter(|_| self.opening() == opening);
         let Some((dir, cache_bytes)) = again else { return Ok(()) };
         let (files, pinned) = self.once(|lsm| Ok(lsm.files())).1?;
-        let damaged = scrub(&files, Depth::Whole)?;
+        let damaged = scrub(&files, Depth::Whole);
         drop(pinned);
+        *scrub_failed = damaged.is_err();
+        let damaged = damaged?;
         if damaged.is_empty() {
             return Ok(());
         }
@@ -115,7 +135,7 @@ impl Engine for Mending {
     }
 
     fn scrub(&self) -> StoreResult<()> {
-        self.mend(self.opening())
+        self.mend(self.opening(), Occasion::Demand)
     }
 }
 

@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
 use super::audit::audit;
+use super::sst::Sst;
 use super::*;
 
 const CACHE_BYTES: u64 = 1 << 20;
@@ -34,6 +35,21 @@ fn noise(seed: u64, length: usize) -> Vec<u8> {
 fn flush(dir: &Path, table: Table) {
     let db = fjall::Database::builder(dir.join(DATABASE)).open().unwrap();
     db.keyspace(table.name(), Default::default).unwrap().rotate_memtable_and_wait().unwrap();
+}
+
+/// Makes a store with one table file, whose blocks have the keys `a`, `m` and `z`.
+fn three_blocks(dir: &Path, table: Table) -> PathBuf {
+    let store = Store::create(dir).unwrap();
+    b"amz".iter().for_each(|key| put(&store, table, &[*key], &noise((*key).into(), 9000)));
+    drop(store);
+    flush(dir, table);
+    let tables = dir.join(format!("db/keyspaces/{}/tables", table.keyspace()));
+    fs::read_dir(tables).unwrap().next().unwrap().unwrap().path()
+}
+
+/// A byte in one of [`three_blocks`].
+fn block_of(file: &Path, key: u8) -> u64 {
+    find(file, &noise(key.into(), 16), 0).unwrap()
 }
 
 /// Fails if the store opens with other names than these.
@@ -125,12 +141,8 @@ fn bad_framing_in_a_sealed_journal_is_refused_and_not_cut_off() {
 fn a_compaction_that_meets_a_damaged_block_fails_no_write() {
     let dir = tempfile::tempdir().unwrap();
     let (dir, keys) = (dir.path(), [b"a", b"m", b"z"]);
-    let store = Store::create(dir).unwrap();
-    keys.iter().for_each(|key| put(&store, Table::Blobs, *key, &noise(key[0].into(), 9000)));
-    drop(store);
-    flush(dir, Table::Blobs);
-    let file = fs::read_dir(dir.join("db/keyspaces/3/tables")).unwrap().next().unwrap().unwrap();
-    flip(&file.path(), find(&file.path(), &noise(b'm'.into(), 16), 0).unwrap() * 8);
+    let file = three_blocks(dir, Table::Blobs);
+    flip(&file, block_of(&file, b'm') * 8);
 
     let store = Store::open(dir, CACHE_BYTES, LastRun::Ended).unwrap();
     let (snapshot, value) = (store.snapshot(), noise(0, 60_000));
@@ -168,4 +180,40 @@ fn a_crash_before_the_salvage_brings_back_no_older_value() {
     let store = Store::open(dir, CACHE_BYTES, LastRun::Killed).unwrap();
     assert_eq!(store.scan(Table::Blobs, &[], &[]).count(), 0);
     assert!(!quarantine::has_pending(dir).unwrap());
+}
+
+#[test]
+fn a_block_whose_read_ends_early_is_not_left_out_of_a_copy() {
+    let dir = tempfile::tempdir().unwrap();
+    let file = three_blocks(dir.path(), Table::Blobs);
+    flip(&file, block_of(&file, b'a') * 8);
+    let sst = Sst::open(file.clone()).unwrap();
+    // The index is in the cache from here on.
+    assert!(sst.get(b"m").unwrap().is_some());
+    // A read that runs into a bad sector ends early, like one at the end of a file.
+    File::options().write(true).open(&file).unwrap().set_len(block_of(&file, b'z')).unwrap();
+    let copied = sst.copy_sound_entries(&dir.path().join("copy"));
+    assert!(matches!(copied, Err(StoreError::Io(_))), "{copied:?}");
+}
+
+#[test]
+fn damage_that_cannot_be_mended_is_not_scrubbed_at_each_read() {
+    const READS: u64 = 50;
+    let read_calls = || {
+        let counters = fs::read_to_string("/proc/thread-self/io").unwrap();
+        let calls = counters.lines().find_map(|line| line.strip_prefix("syscr: "));
+        calls.unwrap().parse::<u64>().unwrap()
+    };
+    let dir = tempfile::tempdir().unwrap();
+    let file = three_blocks(dir.path(), Table::Server);
+    let store = Store::open(dir.path(), CACHE_BYTES, LastRun::Ended).unwrap();
+    flip(&file, block_of(&file, b'm') * 8);
+    let fail = || assert!(matches!(store.get(Table::Server, b"m"), Err(StoreError::BadBlock)));
+    fail();
+    let before = read_calls();
+    (0..READS).for_each(|_| fail());
+    let calls = read_calls() - before;
+    assert!(calls < 2 * READS, "{READS} reads of a record took {calls} of the disk");
+    assert!(store.get(Table::Server, b"z").unwrap().is_some());
+    assert!(matches!(store.scrub(), Err(StoreError::Unsound { .. })));
 }

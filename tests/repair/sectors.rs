@@ -1,0 +1,123 @@
+//! A block that the disk cannot read fails the requests that need it, and is never given up.
+
+use plait_harness::{Cmd, repository, require_tool};
+
+use crate::blocks::cluster;
+use crate::engine::{flush, locate, store};
+use crate::*;
+
+const FOR_GOOD: u64 = 1 << 60;
+
+/// A cluster that is down, and whose daemons will load `bad_sector.c`.
+fn on_a_failing_disk() -> Option<Cluster> {
+    let mut cluster = require_tool("cc").then(|| cluster().oss(1).prepare())?;
+    let [library, sector] = ["bad_sector.so", "sector"].map(|name| cluster.scratch().join(name));
+    let source = repository().join("tests/repair/bad_sector.c");
+    Cmd::new("cc").args(["-shared", "-fPIC", "-o"]).arg(&library).arg(source).ok();
+    fs::write(&sector, [0; 24]).unwrap();
+    let [library, sector] = [&library, &sector].map(|path| path.to_str().unwrap());
+    cluster.replan(|plan| plan.env("LD_PRELOAD", library).env("BAD_SECTOR", sector));
+    Some(cluster)
+}
+
+/// The next `failures` reads of this byte fail.
+fn fail_reads(cluster: &Cluster, (file, byte): (&Path, usize), failures: u64) {
+    let sector = fs::File::options().write(true).open(cluster.scratch().join("sector")).unwrap();
+    let fields = [ino(file), byte as u64, failures].map(u64::to_ne_bytes);
+    sector.write_all_at(fields.as_flattened(), 0).unwrap();
+}
+
+fn data(file: u64) -> Vec<u8> {
+    noise(file, 20 * KIB)
+}
+
+/// Leaves the cluster up, with the files 0 to 2 in a table file and in no cache.
+fn with_three_files() -> Option<Cluster> {
+    let cluster = on_a_failing_disk()?;
+    cluster.up();
+    (0..3).for_each(|n| fs::write(cluster.mount(0).join(n.to_string()), data(n)).unwrap());
+    cluster.down();
+    flush(&cluster);
+    cluster.up();
+    Some(cluster)
+}
+
+#[test]
+fn a_bad_sector_costs_only_its_file_and_only_while_it_is_bad() {
+    for is_at_start_of_block in [true, false] {
+        let Some(cluster) = with_three_files() else { return };
+        let (top, mds) = (cluster.mount(0), cluster.pid("mds"));
+        let (table, inside) = locate(&cluster, "blobs", &data(0)[..16]);
+        let sector = (&*table, if is_at_start_of_block { 0 } else { inside });
+        fail_reads(&cluster, sector, FOR_GOOD);
+        assert_eio(fs::read(top.join("0")));
+        assert_holds(&top.join("2"), &data(2));
+        fs::write(top.join("new"), "new").unwrap();
+        assert_eq!(problems(&cluster), ["damaged"]);
+        assert_has(&cluster.plait(["fsck", "--repair"]).fails(), "disk failed");
+        assert_has(
+            &cluster.plait(["backup"]).arg(cluster.scratch().join("backup")).fails(),
+            "disk failed",
+        );
+        assert_has(&cluster.log("mds"), &format!("cannot read the file {}", table.display()));
+
+        fail_reads(&cluster, sector, 0);
+        assert_holds(&top.join("0"), &data(0));
+        fsck(&cluster, &[], CLEAN);
+        assert!(problems(&cluster).is_empty());
+        assert_eq!(cluster.pid("mds"), mds);
+        assert!(!store(&cluster).join("damaged").exists());
+    }
+}
+
+#[test]
+fn a_bad_sector_is_given_up_once_it_has_been_overwritten() {
+    let Some(cluster) = with_three_files() else { return };
+    cluster.down();
+    let (table, at) = locate(&cluster, "blobs", &data(1)[KIB..][..16]);
+    fs::File::options()
+        .write(true)
+        .open(table)
+        .unwrap()
+        .write_all_at(&[0; 4096], at as u64)
+        .unwrap();
+    cluster.up();
+    fsck(&cluster, &[], DAMAGED).expect(&["damaged_record /1"]);
+    assert_holds(&cluster.mount(0).join("2"), &data(2));
+}
+
+#[test]
+fn a_passing_read_error_does_not_let_a_removal_take_the_other_links() {
+    const ROUNDS: u64 = 12;
+    let Some(cluster) = on_a_failing_disk() else { return };
+    // Each round has its own file, because a removal that succeeds takes the inode into memory.
+    let links =
+        |round| ["kept", "removed"].map(|name| cluster.mount(0).join(format!("{name}{round}")));
+    let mark = |round| 0x1122_3344_5500 + round;
+    cluster.up();
+    // These keep the other inodes out of the block that has the root's.
+    (0..100).for_each(|n| fs::write(cluster.mount(0).join(n.to_string()), "").unwrap());
+    for round in 1..=ROUNDS {
+        let [kept, removed] = links(round);
+        fs::write(&kept, "kept").and_then(|()| fs::hard_link(&kept, removed)).unwrap();
+        let time = std::time::UNIX_EPOCH + std::time::Duration::from_secs(mark(round));
+        fs::File::open(kept).unwrap().set_modified(time).unwrap();
+    }
+    cluster.down();
+    flush(&cluster);
+    let mut refusals = 0;
+    for failures in 1..=ROUNDS {
+        cluster.up();
+        let [kept, removed] = links(failures);
+        let (table, at) = locate(&cluster, "inodes", &mark(failures).to_le_bytes());
+        fail_reads(&cluster, (&table, at), failures);
+        let is_refused = u64::from(fs::remove_file(removed).is_err());
+        fail_reads(&cluster, (&table, at), 0);
+        let found = kept.metadata().map(|file| (file.len(), file.nlink()));
+        assert_eq!(found.ok(), Some((4, 1 + is_refused)), "after {failures} failed reads");
+        refusals += is_refused;
+        fsck(&cluster, &[], CLEAN);
+        cluster.down();
+    }
+    assert!(refusals > 0, "no removal has met the error");
+}
