@@ -3,6 +3,7 @@
 mod jobs;
 mod locking;
 mod moving;
+mod namespaces;
 mod purging;
 mod quotas;
 mod trees;

@@ -26,7 +26,7 @@ pub(crate) struct Admin {
     connections: AtomicU64,
 }
 
-fn filesystem_of(path: &Path) -> Result<FsId> {
+pub(crate) fn filesystem_of(path: &Path) -> Result<FsId> {
     match control::ask_mount(path, &Table::read()?, &Request::Identify)?.1 {
         Response::Identity { fs, .. } => Ok(fs),
         _ => bail!(WRONG_ANSWER),

@@ -33,7 +33,21 @@ impl Source {
         }
     }
 
+    /// Users are as `ls` shows them here. A job keeps its name, which `plait limit` takes.
     fn fetch(&self) -> Result<Activity> {
+        let mut activity = self.fetch_stored()?;
+        let ids = match self {
+            Self::Mount(path) => people::id_maps(Some(path), None)?,
+            Self::Mds(config) => people::id_maps(None, config.filesystem)?,
+        };
+        let of_jobs = activity.jobs.iter_mut().map(|row| &mut row.of.1);
+        for uid in of_jobs.chain(activity.users.iter_mut().map(|row| &mut row.of)) {
+            *uid = ids.users.shown(*uid);
+        }
+        Ok(activity)
+    }
+
+    fn fetch_stored(&self) -> Result<Activity> {
         match self {
             Self::Mds(config) => daemon::block_on(async {
                 let admin = Admin::connect(Ok(Config::clone(config)), None).await?;

@@ -8,7 +8,7 @@ use plait_proto::quota::{Account, NewLimit, SetQuota};
 use super::{Chosen, Subject};
 use crate::admin::Admin;
 use crate::config::Config;
-use crate::{daemon, units};
+use crate::{daemon, people, units};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -70,6 +70,9 @@ pub(crate) fn run(args: &Args, config: Result<Config>) -> Result<()> {
     let files =
         args.limit((&args.inode_softlimit, &args.inode_hardlimit), args.inode_grace, units::size)?;
     let limits = || [bytes, files].into_iter().flat_map(|limit| [limit.soft, limit.hard]).flatten();
+    let fs = config.as_ref().ok().and_then(|config| config.filesystem);
+    let stored = |id| people::stored_id(&people::id_maps(path.as_deref(), fs)?, class, id);
+    let id = id.map(stored).transpose()?;
     match id {
         _ if [bytes, files] == [NewLimit::default(); 2] => {
             bail!("say what to set, with -b, -B, -i, -I or -t")

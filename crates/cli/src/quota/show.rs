@@ -125,18 +125,14 @@ fn own(class: Class, path: &Path, mounts: &Table) -> Result<Vec<u32>> {
 }
 
 fn gather(args: &Args, chosen: &Chosen, path: &Path, mounts: &Table) -> Result<Vec<Quota>> {
-    let Response::IdMaps(ids) = control::ask_mount(path, mounts, &Request::IdMaps)?.1 else {
-        bail!(WRONG_ANSWER)
-    };
+    let ids = people::id_maps_at(path, mounts)?;
     let mut quotas = Vec::new();
     let classes = [Class::User, Class::Group, Class::Project].into_iter();
     for class in classes.filter(|class| chosen.class.is_none_or(|only| only == *class)) {
         let map = ids.of(class);
         let only = |id| map.outward(id).map(|id| (id, id));
         let ranges = match chosen.id {
-            Some(id) => {
-                vec![only(id).with_context(|| format!("this user namespace has no {class} {id}"))?]
-            }
+            Some(id) => vec![people::stored_id(&ids, class, id).map(|id| (id, id))?],
             None if args.all => vec![(0, u32::MAX)],
             None => own(class, path, mounts)?.into_iter().filter_map(only).collect(),
         };
