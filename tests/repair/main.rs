@@ -4,6 +4,7 @@ mod backups;
 mod blocks;
 mod busy;
 mod costs;
+mod dates;
 mod editing;
 mod engine;
 mod flips;

@@ -36,6 +36,15 @@ impl Context<'_> {
         Ok(dir.map(|dir| dir.attr.ino).inspect(|dir| watch.entered(*dir, place.dir)))
     }
 
+    /// A wrong clock has dated the file's last use in the future. That use cannot have been later
+    /// than now, so its age counts from here.
+    fn redate(&mut self, mut inode: Inode) -> Step<()> {
+        self.admit_change([inode.attr.ino])?;
+        let (now, attr) = (self.time(), &mut inode.attr);
+        (attr.ctime, attr.read) = (attr.ctime.min(now), attr.read.min(now));
+        Ok(self.update(inode)?)
+    }
+
     fn purge(&mut self, watch: &Watch, file: &Candidate, top: Ino, age: Duration) -> Step<Fate> {
         let (Candidate { place, path, .. }, ino) = (file, file.ino);
         self.reach(place.dir)?;
@@ -47,6 +56,9 @@ impl Context<'_> {
         };
         if self.leases(ino).is_open(ino) || self.is_busy(ino) || child.phase == Phase::Writing {
             return Ok(Fate::Open);
+        }
+        if !Time::Use.of(&child.attr).is_credible(self.time()) {
+            return self.redate(child).map(|()| Fate::Fresh);
         }
         if Time::Use.of(&child.attr) > self.time().minus(age) {
             return Ok(Fate::Fresh);

@@ -29,6 +29,9 @@ use crate::{daemon, people, units};
 
 /// Of the paths in one call.
 const BATCH_BYTES: usize = 512 << 10;
+/// A file whose last use is this far ahead of the purge's start has been dated by a wrong clock.
+/// Few purges run for so long that files in use get there.
+const MISDATED_BY: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -219,11 +222,17 @@ impl Sweep<'_> {
     }
 }
 
-fn old_files(top: &Path, cut_off: SystemTime) -> Search {
+fn old_files(top: &Path, cut_off: SystemTime, args: &Args) -> Search {
     let is = |kinds: &[Kind]| Expression::Test(Test::Kind(kinds.to_vec()));
     let old = Test::Time { of: Time::Use, after: Timestamp::MIN, up_to: cut_off.into() };
+    let mut ages = vec![Expression::Test(old)];
+    if args.delete {
+        // The MDS gives these the present time, if its own clock puts them in the future too.
+        let after = Timestamp::from(SystemTime::now()).plus(MISDATED_BY);
+        ages.push(Expression::Test(Test::Time { of: Time::Use, after, up_to: Timestamp::MAX }));
+    }
     // The use of a link, a pipe, a socket or a device leaves no trace.
-    let due = Expression::All(vec![is(&[Kind::File]), Expression::Test(old)]);
+    let due = Expression::All(vec![is(&[Kind::File]), Expression::Any(ages)]);
     let wanted = Expression::Any(vec![is(&[Kind::Directory]), due]);
     let reported = Expression::All(vec![wanted, Expression::Test(Test::Report)]);
     Search { min_depth: 1, ..search(top, &reported, Detail::Facts) }
@@ -251,7 +260,7 @@ pub(crate) fn run(args: &Args, config: impl FnOnce() -> Result<Config>) -> Resul
     let users = args.exclude_user.iter().map(|name| people::id(Class::User, name));
     let users = users.collect::<Result<Vec<_>>>()?;
     let cut_off = SystemTime::now() - args.older_than;
-    let mut tree = Tree::open(&top, old_files(&top, cut_off)).context(name)?;
+    let mut tree = Tree::open(&top, old_files(&top, cut_off, args)).context(name)?;
     let Response::Identity { ino, .. } = control::ask(&tree.dir, &Request::Identify)? else {
         bail!(WRONG_ANSWER)
     };
