@@ -238,6 +238,9 @@ impl Cluster {
                 };
                 let config =
                     plait_mds::Config { dir: "mds".into(), listen, host, fs: None, tuning };
+                if store.has_hole() {
+                    self.record(Mishap::MdsLoss);
+                }
                 let disk = access(&store.drive);
                 let storage = (FS, store.open(disk.clone()), Box::new(disk) as _);
                 match plait_mds::Server::start_on(storage, config, net, key).await {

@@ -8,7 +8,7 @@ use plait_host::Instant;
 use tokio::time::{sleep, timeout};
 
 use crate::cluster::{Cluster, Crash, Server};
-use crate::machine::{Cut, Ending, Host, Tamper, Trap, Tripwire};
+use crate::machine::{Cut, DiskWork, Ending, Host, Tamper, Trap, Tripwire};
 use crate::nodes::Node;
 
 /// Longer than any timeout of the servers or the clients, but for the longest term.
@@ -150,7 +150,14 @@ impl Saboteur<'_> {
             }
             Fault::FreezeClient => node.process().pause(self.span()),
             Fault::Partition => self.partition(node.host, &server),
-            Fault::FailedWrite => self.cluster.fail_writeback(&server),
+            Fault::FailedWrite => {
+                self.cluster.fail_writeback(&server);
+                if world.percent(30) {
+                    let spring = self.crasher(&server, Ending::Killed);
+                    let wire = Tripwire { skip: 0, counts: DiskWork::MarkTrouble, spring };
+                    *server.tripwire.lock() = Some(wire);
+                }
+            }
             Fault::Blackout => {
                 for server in servers {
                     let downtime = world.millis(1..3000);
@@ -164,20 +171,24 @@ impl Saboteur<'_> {
         }
     }
 
-    fn crash(&self, server: Arc<Server>, ending: Ending) {
+    fn crasher(&self, server: &Arc<Server>, ending: Ending) -> Box<dyn FnOnce() + Send> {
         let world = &self.cluster.world;
         let downtime = if world.percent(15) { self.span() } else { world.millis(1..500) };
         let failover = world.percent(25).then(|| self.span());
-        let (cluster, victim) = (self.cluster.clone(), Arc::downgrade(&server));
-        let spring = move || {
+        let (cluster, victim) = (self.cluster.clone(), Arc::downgrade(server));
+        Box::new(move || {
             cluster.crash(&victim.upgrade().unwrap(), Crash { ending, downtime, failover });
-        };
+        })
+    }
+
+    fn crash(&self, server: Arc<Server>, ending: Ending) {
+        let (world, spring) = (&self.cluster.world, self.crasher(&server, ending));
         if world.percent(40) {
             return spring();
         }
-        let syncs_only = world.percent(50);
-        let skip = world.between(..if syncs_only { 3 } else { 8 });
-        *server.tripwire.lock() = Some(Tripwire { skip, syncs_only, spring: Box::new(spring) });
+        let (counts, most) = world.pick(&[(DiskWork::Sync, 3), (DiskWork::Write, 8)]);
+        let skip = world.between(..most);
+        *server.tripwire.lock() = Some(Tripwire { skip, counts, spring });
     }
 
     fn partition(&self, client: Host, server: &Server) {

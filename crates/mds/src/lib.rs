@@ -215,6 +215,10 @@ fn load(
 ) -> Result<Mds, Error> {
     let disk: Arc<dyn Disk> = disk.into();
     store.disk = Some(disk.clone());
+    // The first sync would take the evidence away.
+    if store.lacks_writes() {
+        disk.set_mark(Mark::Troubled).map_err(StoreError::from)?;
+    }
     backup::raise_ids_at_first_start(&store)?;
     let tables = Tables::open(fs, store)?;
     // A root that has been lost is for fsck to make again.

@@ -164,6 +164,11 @@ pub trait Engine: Send + Sync + 'static {
     /// All tables as they are now, for reading.
     fn snapshot(&self) -> Box<dyn Engine>;
 
+    /// Whether it has opened without some batches that the last server had begun to sync.
+    fn lacks_writes(&self) -> bool {
+        false
+    }
+
     /// Gives the disk back what deleted records take, as far as there is room to do so.
     fn shrink(&self) -> StoreResult<()> {
         Ok(())
@@ -228,6 +233,10 @@ impl Store {
             self.written.fetch_add(1, Ordering::SeqCst);
         }
         Ok(())
+    }
+
+    pub(crate) fn lacks_writes(&self) -> bool {
+        self.engine.lacks_writes()
     }
 
     pub(crate) fn shrink(&self) -> StoreResult<()> {

@@ -3,6 +3,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use plait_disk::{CacheId, Disk, Mark};
@@ -17,10 +18,18 @@ pub(crate) enum Ending {
     PowerLoss,
 }
 
+/// What a server can do to its disk. Each of these also counts as all before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum DiskWork {
+    Write,
+    Sync,
+    MarkTrouble,
+}
+
 /// Ends a server just before one of its changes to the disk.
 pub(crate) struct Tripwire {
     pub skip: u64,
-    pub syncs_only: bool,
+    pub counts: DiskWork,
     pub spring: Box<dyn FnOnce() + Send>,
 }
 
@@ -28,11 +37,18 @@ pub(crate) struct Drive {
     /// Shared by the drives of one server.
     tripwire: Arc<Mutex<Option<Tripwire>>>,
     state: Mutex<(Mark, u8)>,
+    /// A sync of the whole volume has just reported a failure, which the kernel then forgets.
+    has_told_once: AtomicBool,
 }
 
 impl Drive {
     pub(crate) fn new(tripwire: &Arc<Mutex<Option<Tripwire>>>) -> Arc<Self> {
-        Arc::new(Self { tripwire: tripwire.clone(), state: Mutex::new((Mark::Clean, 0)) })
+        let (state, has_told_once) = (Mutex::new((Mark::Clean, 0)), AtomicBool::new(false));
+        Arc::new(Self { tripwire: tripwire.clone(), state, has_told_once })
+    }
+
+    pub(super) fn told_once(&self) {
+        self.has_told_once.store(true, Relaxed);
     }
 
     pub(super) fn reboot(&self) {
@@ -51,8 +67,12 @@ impl Access {
     /// Comes before each change. A process that has just died still runs until it next waits,
     /// but to no effect.
     pub(super) fn change(&self, is_sync: bool) -> io::Result<()> {
+        self.begin(if is_sync { DiskWork::Sync } else { DiskWork::Write })
+    }
+
+    fn begin(&self, work: DiskWork) -> io::Result<()> {
         let due = |wire: &mut Tripwire| {
-            let counts = !self.process.is_dead() && (is_sync || !wire.syncs_only);
+            let counts = !self.process.is_dead() && work >= wire.counts;
             let due = counts && wire.skip == 0;
             wire.skip = wire.skip.saturating_sub(counts.into());
             due
@@ -84,9 +104,14 @@ impl Disk for Access {
     }
 
     fn set_mark(&self, mark: Mark) -> io::Result<()> {
-        // A server that dies between learning of a failed write and noting it is beyond help.
-        if mark != Mark::Troubled || self.process.is_dead() {
-            self.change(true)?;
+        // `syncfs` leaves no trace of the failure that it reports, so no server could survive a
+        // kill between that and its mark.
+        if !self.drive.has_told_once.swap(false, Relaxed) || self.process.is_dead() {
+            self.begin(if mark == Mark::Troubled {
+                DiskWork::MarkTrouble
+            } else {
+                DiskWork::Sync
+            })?;
         }
         self.drive.state.lock().0 = mark;
         Ok(())

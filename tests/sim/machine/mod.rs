@@ -8,7 +8,7 @@ mod volume;
 mod wires;
 
 pub(crate) use cache::Cache;
-pub(crate) use drive::{Access, Drive, Ending, Tripwire};
+pub(crate) use drive::{Access, DiskWork, Drive, Ending, Tripwire};
 pub(crate) use process::{Process, running};
 pub(crate) use store::StoreMedium;
 pub(crate) use volume::VolumeMedium;

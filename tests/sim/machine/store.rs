@@ -36,6 +36,8 @@ struct Content {
     /// The journal has a hole here. The cache hides it, and syncs succeed again, until a reboot.
     hole: Option<usize>,
     failure_unreported: bool,
+    /// Batches that a sync had begun on are gone, and no sync has begun since.
+    lacks_writes: bool,
 }
 
 #[derive(Clone)]
@@ -54,6 +56,7 @@ impl StoreMedium {
         // By now the cache has let go of the pages that it could not write.
         if let Some(hole) = content.hole.take() {
             content.keep(hole);
+            content.lacks_writes = true;
         }
         Box::new(Store(self.content.clone(), access))
     }
@@ -68,6 +71,10 @@ impl StoreMedium {
         content.keep(kept);
         (content.undo, content.failure_unreported) = Default::default();
         self.drive.reboot();
+    }
+
+    pub(crate) fn has_hole(&self) -> bool {
+        self.content.lock().hole.is_some()
     }
 
     /// What it should have covered is lost.
@@ -109,6 +116,7 @@ impl Engine for Store {
     fn sync(&self) -> StoreResult<()> {
         self.1.change(true)?;
         let mut content = self.0.lock();
+        content.lacks_writes = false;
         if std::mem::take(&mut content.failure_unreported) {
             content.hole = Some(0);
             return Err(io::Error::other("a write failed").into());
@@ -117,6 +125,10 @@ impl Engine for Store {
             content.undo.clear();
         }
         Ok(())
+    }
+
+    fn lacks_writes(&self) -> bool {
+        self.0.lock().lacks_writes
     }
 
     fn snapshot(&self) -> Box<dyn Engine> {

@@ -252,7 +252,7 @@ impl Volume for Mounted {
         let mut content = self.0.lock();
         content.past_names.clear();
         content.names.values().flatten().for_each(|file| file.lock().sync());
-        report(&mut content.failure_unreported)
+        report(&mut content.failure_unreported).inspect_err(|_| self.1.drive.told_once())
     }
 
     fn release(&self) {}

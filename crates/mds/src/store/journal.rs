@@ -216,7 +216,13 @@ impl Journals {
         }
         // After a failed sync the kernel calls the pages clean. The engine would read them, and
         // append to a journal that on disk has a hole.
-        for path in self.paths.iter().filter(|_| last_run == LastRun::Failed) {
+        let suspects = match last_run {
+            LastRun::Ended => 0,
+            // It may have been killed in the very sync that failed.
+            LastRun::Killed => 1,
+            LastRun::Failed => self.paths.len(),
+        };
+        for path in self.paths.iter().rev().take(suspects) {
             let journal = open(path)?;
             journal.write_all_at(&read_written(&journal)?, 0)?;
             journal.sync_data()?;

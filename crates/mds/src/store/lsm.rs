@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use super::audit::{Audit, Damaged, audit};
 use super::ballast::Ballast;
 use super::mending::Mending;
-use super::witness::{SYNC_COUNT_KEY, WITNESS, decode_count, encode_count};
+use super::witness::{self, BEGUN_AT, SYNC_COUNT_KEY, WITNESS, decode_count, encode_count};
 use super::{
     Batch, DATABASE, KeyRange, LastRun, Loss, Scan, Store, StoreError, StoreResult, Table, Value,
     quarantine,
@@ -41,6 +41,8 @@ pub(super) struct Lsm {
     tables: Vec<Keyspace>,
     ballast: Arc<Mutex<Ballast>>,
     synced: Arc<Mutex<Synced>>,
+    /// See [`Engine::lacks_writes`](super::Engine::lacks_writes).
+    pub(super) lacks_writes: bool,
 }
 
 struct Synced {
@@ -120,8 +122,9 @@ impl Lsm {
             File::options().write(true).create(true).truncate(false).open(dir.join(WITNESS))?;
         let stored = tables[Table::Server as usize].get(SYNC_COUNT_KEY)?;
         let count = stored.and_then(|value| decode_count(&value)).unwrap_or(0);
+        let lacks_writes = count < witness::read_begun(dir)?;
         let synced = Arc::new(Mutex::new(Synced { count, witness }));
-        Ok(Self { db, tables, ballast: Arc::new(Mutex::new(ballast)), synced })
+        Ok(Self { db, tables, ballast: Arc::new(Mutex::new(ballast)), synced, lacks_writes })
     }
 
     fn table(&self, table: Table) -> &Keyspace {
@@ -183,6 +186,7 @@ impl Lsm {
         let mut synced = self.synced.lock();
         let count = encode_count(synced.count + 1);
         self.table(Table::Server).insert(SYNC_COUNT_KEY, &count)?;
+        synced.witness.write_all_at(&count, BEGUN_AT)?;
         self.db.persist(PersistMode::SyncData)?;
         // The engine's own thread syncs the same descriptor, and may just have been the one told of
         // a failure. Any call now fails if so.

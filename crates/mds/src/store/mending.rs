@@ -134,6 +134,10 @@ impl Engine for Mending {
         self.call(Lsm::shrink)
     }
 
+    fn lacks_writes(&self) -> bool {
+        self.once(|lsm| Ok(lsm.lacks_writes)).1.unwrap_or(true)
+    }
+
     fn scrub(&self) -> StoreResult<()> {
         self.mend(self.opening(), Occasion::Demand)
     }

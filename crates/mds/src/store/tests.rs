@@ -217,3 +217,26 @@ fn damage_that_cannot_be_mended_is_not_scrubbed_at_each_read() {
     assert!(store.get(Table::Server, b"z").unwrap().is_some());
     assert!(matches!(store.scrub(), Err(StoreError::Unsound { .. })));
 }
+
+#[test]
+fn a_kill_in_a_sync_that_failed_hides_no_loss() {
+    let dir = tempfile::tempdir().unwrap();
+    let (dir, journal) = (dir.path(), dir.path().join(JOURNAL));
+    let write_and_sync = |key: &[u8]| {
+        let store = Store::open(dir, CACHE_BYTES, LastRun::Killed).unwrap();
+        assert!(!store.lacks_writes());
+        put(&store, Table::Names, key, b"value");
+        store.sync().unwrap();
+    };
+    drop(Store::create(dir).unwrap());
+    write_and_sync(b"first");
+    let (on_disk, witnessed) = (fs::read(&journal).unwrap(), witness::read(dir).unwrap());
+    write_and_sync(b"second");
+    // The second sync did not end, and the kernel has since dropped the pages that it failed on.
+    fs::write(&journal, on_disk).unwrap();
+    let file = File::options().write(true).open(dir.join(witness::WITNESS)).unwrap();
+    file.write_all_at(&witness::encode_count(witnessed), 0).unwrap();
+
+    let store = Store::open(dir, CACHE_BYTES, LastRun::Killed).unwrap();
+    assert!(store.get(Table::Names, b"second").unwrap().is_none() && store.lacks_writes());
+}
