@@ -213,12 +213,12 @@ impl Client {
     ) -> FsResult<Receipt<'a>> {
         let node = &hold.node;
         let pay = || self.regime().map_or(Ok(()), |regime| pay(&mut node.state.lock(), regime));
-        let receipt = node.spending.read().await;
+        let receipt = node.locks().spending.read().await;
         if pay().is_ok() {
             return Ok(Some(receipt));
         }
         drop(receipt);
-        let alone = node.spending.write().await;
+        let alone = node.locks().spending.write().await;
         let mut is_exact = false;
         while let Err(cost) = pay() {
             if self.renew(node, cost).await? < cost {
@@ -273,7 +273,8 @@ impl Client {
     pub(crate) async fn disallow(&self, ino: Ino) {
         let Some(node) = self.table.peek(ino) else { return };
         let Some(hold) = Hold::take_steady(&node, &mut node.state.lock()) else { return };
-        let Some(alone) = node.spending.try_write().ok().filter(|_| hold.lease.writes()) else {
+        let Some(alone) = node.locks().spending.try_write().ok().filter(|_| hold.lease.writes())
+        else {
             return;
         };
         if node.state.lock().purse().mapped.is_empty() {

@@ -152,7 +152,7 @@ impl Client {
         range: Range<u64>,
     ) -> FsResult<Option<Vec<Bytes>>> {
         let hold = self.hold_to_read(file, false).await?;
-        let _io = hold.node.io.read().await;
+        let _io = hold.node.locks().io.read().await;
         if self.edition_in(&hold.node.state.lock()) != Some(edition) {
             return Ok(None);
         }

@@ -49,7 +49,7 @@ impl Client {
         }
         Box::pin(async {
             // The reply to one commit can spare all the writers that wait here theirs.
-            let _turn = unless_cancelled(pin!(hold.node.committing.lock())).await?;
+            let _turn = unless_cancelled(pin!(hold.node.locks().committing.lock())).await?;
             let latest = self.shared_state(hold).0;
             let new =
                 BTreeSet::from_iter(unrecorded(latest.as_ref().unwrap_or(file), range.clone()));

@@ -154,7 +154,7 @@ impl Client {
 
     /// Sends a small file's dirty bytes to the MDS. False if the file now has objects for them.
     async fn push_inline(&self, node: &Arc<Node>) -> bool {
-        let _turn = node.committing.lock().await;
+        let _turn = node.locks().committing.lock().await;
         let (small, end) = {
             let state = node.state.lock();
             let end = end(&sendable(&state, &WHOLE_FILE));
@@ -257,7 +257,7 @@ impl Client {
         }
         Box::pin(async {
             self.flush_range(node, WHOLE_FILE).await;
-            let _turn = node.committing.lock().await;
+            let _turn = node.locks().committing.lock().await;
             self.commit(node, false).await;
         })
         .await;
@@ -288,7 +288,7 @@ impl Client {
                     if whole {
                         client.flush_all(&node).await;
                         node.state.lock().timed_flush = false;
-                    } else if node.committing.try_lock().is_ok() {
+                    } else if node.locks().committing.try_lock().is_ok() {
                         client.push(&node, WHOLE_FILE).await;
                     }
                 });

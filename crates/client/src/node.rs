@@ -2,8 +2,8 @@
 
 mod clock;
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use plait_proto::{
@@ -23,14 +23,20 @@ pub(crate) struct Node {
     pub state: Mutex<State>,
     /// Rung when anything that someone may wait for has changed.
     pub changed: Notify,
+    /// Made at their first use, because most inodes are only ever looked up.
+    locks: OnceLock<Box<DataLocks>>,
+    /// Used since the evictor last came by.
+    pub used: AtomicBool,
+}
+
+#[derive(Default)]
+pub(crate) struct DataLocks {
     /// Shared by reads and writes; exclusive to cut or punch. Taken after a hold, never before.
     pub io: tokio::sync::RwLock<()>,
     /// Keeps commits in order, and apart from promotion.
     pub committing: tokio::sync::Mutex<()>,
     /// Shared by writes that a limit applies to; exclusive to ask for an allowance.
     pub spending: tokio::sync::RwLock<()>,
-    /// Used since the evictor last came by.
-    pub used: AtomicBool,
 }
 
 impl Node {
@@ -39,11 +45,13 @@ impl Node {
             ino,
             state: Mutex::new(State { floor, clock: Some(clock), ..State::default() }),
             changed: Notify::new(),
-            io: tokio::sync::RwLock::new(()),
-            committing: tokio::sync::Mutex::new(()),
-            spending: tokio::sync::RwLock::new(()),
+            locks: OnceLock::new(),
             used: AtomicBool::new(true),
         }
+    }
+
+    pub(crate) fn locks(&self) -> &DataLocks {
+        self.locks.get_or_init(Box::default)
     }
 
     /// Calls `ready` under the lock until it says yes.
@@ -313,7 +321,7 @@ impl State {
 
     pub(crate) fn weight(&self) -> u64 {
         // The node, and its places in our table, in the evictor's queue and in the cache above.
-        let fixed = size_of::<Node>() + 256;
+        let fixed = size_of::<Node>() + size_of::<DataLocks>() + 256;
         let data = self.data.as_ref().map_or(0, |_| size_of::<FileData>() + 512);
         let attr = self.attr.as_ref().map_or(0, |attr| attr.weight() - size_of::<Attr>());
         let siblings = self.siblings.as_ref().map_or(0, |siblings| siblings.bytes());

@@ -124,7 +124,7 @@ impl Client {
         file.check_locks()?;
         hold.mark_cached_above();
         // No write may come between the choice of bytes and their writing.
-        let _io = file.node.io.write().await;
+        let _io = file.node.locks().io.write().await;
         let stores = {
             let state = &mut *file.node.state.lock();
             let pages = offset..offset + data.len() as u64;

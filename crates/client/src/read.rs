@@ -67,7 +67,7 @@ impl Client {
             return Box::pin(self.read_shared(hold, wanted)).await;
         }
         let node = &hold.node;
-        let _io = unless_cancelled(pin!(node.io.read())).await?;
+        let _io = unless_cancelled(pin!(node.locks().io.read())).await?;
         let mut first = true;
         loop {
             let changed = node.changed.notified();
@@ -291,7 +291,7 @@ impl Client {
             let (client, node) = (self.clone(), file.node.clone());
             self.start(Job::run(self.jobs.current(), async move {
                 let Some(hold) = Hold::take_steady(&node, &mut node.state.lock()) else { return };
-                let Ok(_io) = node.io.try_read() else { return };
+                let Ok(_io) = node.locks().io.try_read() else { return };
                 let missing = {
                     let mut state = node.state.lock();
                     let striped = state.attr.as_ref().is_some_and(|attr| attr.objects().is_some());

@@ -50,7 +50,7 @@ impl Client {
             hold = self.hold(&file.node, Want::EXCLUSIVE.blocking_above()).await?;
         }
         let node = &hold.node;
-        let _io = unless_cancelled(pin!(node.io.write())).await?;
+        let _io = unless_cancelled(pin!(node.locks().io.write())).await?;
         file.check()?;
         let is_cut = {
             let state = node.state.lock();
@@ -116,7 +116,7 @@ impl Client {
         let writer = if how.zero { Writer::Append } else { Writer::Plain };
         let hold = self.hold_to_write(file, writer, drop_setid).await?;
         let node = &hold.node;
-        let _io = unless_cancelled(pin!(node.io.write())).await?;
+        let _io = unless_cancelled(pin!(node.locks().io.write())).await?;
         self.flush_unless_cancelled(node).await?;
         file.check()?;
         // Only a target can reserve space, so a small file gets objects too.
@@ -124,7 +124,7 @@ impl Client {
         if how.reserve && !striped.as_ref().is_some_and(|file| file.reaches(range.end)) {
             let moved = if striped.is_none() { size.min(INLINE_BYTES) } else { 0 };
             let _receipt = self.spend(&hold, Some(0), moved.next_multiple_of(BLOCK_BYTES)).await?;
-            let _turn = node.committing.lock().await;
+            let _turn = node.locks().committing.lock().await;
             self.change(Op::Promote { ino: node.ino, end: range.end }, &[]).await?;
         }
         let (striped, size) = self.shared_state(&hold);
@@ -132,7 +132,7 @@ impl Client {
             let reserved = if how.reserve { range.end.saturating_sub(range.start) } else { 0 };
             let receipt = self.spend(&hold, Some(range.start), reserved).await?;
             if how.reserve && !how.extend && range.end > size.max(striped.objects.reserved) {
-                let _turn = node.committing.lock().await;
+                let _turn = node.locks().committing.lock().await;
                 self.change(Op::Reserve { ino: node.ino, end: range.end }, &[]).await?;
             }
             if how.zero {
@@ -192,7 +192,7 @@ impl Client {
     /// The first hole, or the first data, at or after `offset`.
     pub async fn seek(&self, file: &File, offset: u64, hole: bool) -> FsResult<u64> {
         let hold = self.hold_to_read(file, false).await?;
-        let _io = unless_cancelled(pin!(hold.node.io.read())).await?;
+        let _io = unless_cancelled(pin!(hold.node.locks().io.read())).await?;
         let size = match hold.lease {
             Lease::Direct => self.shared_size(&hold).await?.0,
             _ => hold.node.state.lock().size(),

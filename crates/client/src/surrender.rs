@@ -71,7 +71,7 @@ impl Client {
             self.flush_all(node).await;
             let lost_writes = {
                 // Nothing that the timer began may outlive the lease.
-                let _turn = node.committing.lock().await;
+                let _turn = node.locks().committing.lock().await;
                 let mut state = node.state.lock();
                 self.returns.last_read(node.ino, &mut state);
                 self.forget(node, &mut state);

@@ -102,7 +102,7 @@ impl Client {
         let write = async {
             match (hold.lease, position) {
                 (Lease::Exclusive, _) => {
-                    let _io = unless_cancelled(pin!(hold.node.io.read())).await?;
+                    let _io = unless_cancelled(pin!(hold.node.locks().io.read())).await?;
                     self.write_behind(file, hold, position, data, uncached).await
                 }
                 (Lease::Direct, Position::At(offset)) => {
@@ -242,7 +242,7 @@ impl Client {
             }
             // The writes to one file that wait for its promotion must not take every slot.
             let _turn = match self.session.is_short_of_slots() {
-                true => Some(unless_cancelled(pin!(hold.node.committing.lock())).await?),
+                true => Some(unless_cancelled(pin!(hold.node.locks().committing.lock())).await?),
                 false => None,
             };
             if range.end <= INLINE_BYTES {

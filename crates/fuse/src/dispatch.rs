@@ -70,7 +70,8 @@ impl Filesystem for Dispatcher {
             .kernel_flags_setid
             .get_or_init(|| granted.contains(InitFlags::FUSE_HANDLE_KILLPRIV_V2));
         self.0.kernel.abi.get_or_init(|| config.kernel_abi());
-        tracing::info!(abi = ?config.kernel_abi(), lacking = ?(CAPABILITIES - granted), "mounted");
+        let lacking = Vec::from_iter((CAPABILITIES - granted).iter_names().map(|(name, _)| name));
+        tracing::info!(abi = %config.kernel_abi(), lacking = lacking.join(","), "mounted");
         Ok(())
     }
 

@@ -93,7 +93,7 @@ impl Client {
         }
         // Most accounts have no limit, which is cheaper to find out than who has a mapping.
         if node.state.lock().purse().left.regime < regime {
-            let _alone = node.spending.write().await;
+            let _alone = node.locks().spending.write().await;
             if self.renew(node, 0).await? > 0 {
                 return Ok(());
             }

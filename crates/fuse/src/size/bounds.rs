@@ -8,40 +8,46 @@ use plait_proto::MAX_FILE_BYTES;
 /// range. Most of the time it is one number.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Bounds {
-    now: RangeInclusive<u64>,
+    now: Span,
     /// The sizes that a call which now holds the inode's lock may have found when it began.
-    recent: RangeInclusive<u64>,
+    recent: Span,
     /// The greatest size given to the kernel since a lowering began.
     since_lowering: u64,
 }
 
-fn widen(range: &mut RangeInclusive<u64>, size: u64) {
-    *range = size.min(*range.start())..=size.max(*range.end());
+/// The least size and the greatest. It is a third smaller than a `RangeInclusive`, and every file
+/// that the kernel has needs two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Span(u64, u64);
+
+fn widen(span: &mut Span, size: u64) {
+    *span = Span(size.min(span.0), size.max(span.1));
 }
 
 impl Bounds {
     pub(super) fn exactly(size: u64) -> Self {
-        Self { now: size..=size, recent: size..=size, since_lowering: size }
+        Self { now: Span(size, size), recent: Span(size, size), since_lowering: size }
     }
 
     pub(super) fn unknown() -> Self {
-        Self { now: 0..=MAX_FILE_BYTES, recent: 0..=MAX_FILE_BYTES, since_lowering: 0 }
+        let any = Span(0, MAX_FILE_BYTES);
+        Self { now: any, recent: any, since_lowering: 0 }
     }
 
     pub(super) fn floor(&self) -> u64 {
-        *self.now.start()
+        self.now.0
     }
 
     pub(super) fn ceiling(&self) -> u64 {
-        *self.now.end()
+        self.now.1
     }
 
     pub(super) fn now(&self) -> RangeInclusive<u64> {
-        self.now.clone()
+        self.now.0..=self.now.1
     }
 
     pub(super) fn recent(&self) -> RangeInclusive<u64> {
-        self.recent.clone()
+        self.recent.0..=self.recent.1
     }
 
     /// The kernel may take this size, or may not.
@@ -59,7 +65,7 @@ impl Bounds {
     /// The kernel has at least this size.
     pub(super) fn raised(&mut self, size: u64) {
         self.raising(size);
-        self.now = size.max(self.floor())..=self.ceiling();
+        self.now.0 = size.max(self.floor());
     }
 
     pub(super) fn lowering(&mut self) {
@@ -70,12 +76,12 @@ impl Bounds {
     pub(super) fn lowered(&mut self, size: u64) {
         let ceiling = self.since_lowering.max(size);
         self.offered(ceiling);
-        self.now = self.floor()..=ceiling;
+        self.now.1 = ceiling;
     }
 
     /// A call that holds the inode's lock is ending, so no other has looked at the size yet.
     pub(super) fn unlocking(&mut self) {
-        self.recent = self.now();
+        self.recent = self.now;
     }
 }
 
