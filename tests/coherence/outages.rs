@@ -40,6 +40,20 @@ fn killed_writers_undo_no_later_write() {
 }
 
 #[test]
+fn killed_copies_undo_no_later_write() {
+    script(
+        &cluster().options("max_dirty=8M").start(),
+        "stalls",
+        &["killed-copy-overtakes-no-later-write"],
+    );
+}
+
+#[test]
+fn slow_polls_give_real_sizes() {
+    script(&cluster().start(), "stalls", &["stat-gives-no-size-between-an-extension-and-a-write"]);
+}
+
+#[test]
 fn waiting_lookups_hold_no_directory() {
     script(&cluster().start(), "stalls", &["waiting-stat-leaves-its-directory-alone"]);
 }

@@ -29,8 +29,9 @@ fn a_last_use_in_the_future_counts_from_the_first_purge() {
             .json()
     };
     assert_eq!(purge(&[])["files"], 0);
-    assert_eq!(changed.metadata().unwrap().ctime(), next_year.seconds, "a report changes nothing");
     assert_eq!(purge(&["--delete"])["kept"]["used_since"], 2);
+    // If it is the present clock that is wrong, this time protects the file once that is put right.
+    assert_eq!(changed.metadata().unwrap().ctime(), next_year.seconds);
     eventually("both have aged", 30, || purge(&[])["files"] == 2);
     assert_eq!(purge(&["--delete"])["files"], 2);
 }

@@ -8,10 +8,10 @@ use std::pin::{Pin, pin};
 use std::time::Duration;
 
 use plait_proto::mds::Abandon;
-use plait_proto::{FsResult, Ino, Lease};
+use plait_proto::{FsError, FsResult, Ino, Lease};
 use tokio::time::timeout;
 
-use crate::cancel::{cancelled, detain, shielded, unless_cancelled};
+use crate::cancel::{cancelled, detain, is_cancelled, shielded, unless_cancelled};
 use crate::{Client, Hold};
 
 /// A dying process is let go after this long, even if the MDS or another node has not answered.
@@ -26,6 +26,10 @@ impl Client {
     ) -> FsResult<T> {
         let node = &hold.node;
         unless_cancelled(pin!(node.wait_until(|state| !state.has_abandoned_writes()))).await?;
+        // A call of several writes, such as a copy, must not begin another once its caller has gone.
+        if is_cancelled() {
+            return Err(FsError::Interrupted);
+        }
         tokio::select! {
             biased;
             written = &mut write => return written,

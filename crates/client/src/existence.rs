@@ -7,8 +7,8 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::pin::pin;
 
-use plait_proto::change::{Commit, Op};
-use plait_proto::{FsResult, StripeId, Timestamp};
+use plait_proto::change::Op;
+use plait_proto::{FsResult, StripeId};
 
 use crate::cancel::unless_cancelled;
 use crate::data_cache::is_hole;
@@ -42,13 +42,12 @@ impl Client {
         hold: &Hold,
         file: &Striped,
         range: Range<u64>,
-        time: Timestamp,
     ) -> FsResult<()> {
         if unrecorded(file, range.clone()).next().is_none() {
             return Ok(());
         }
         Box::pin(async {
-            // The reply to one commit can spare all the writers that wait here theirs.
+            // The reply to one call can spare the writers that wait here theirs.
             let _turn = unless_cancelled(pin!(hold.node.locks().committing.lock())).await?;
             let latest = self.shared_state(hold).0;
             let new =
@@ -56,11 +55,10 @@ impl Client {
             if new.is_empty() {
                 return Ok(());
             }
-            // The real counts come when the file is measured.
-            let blocks = new.into_iter().map(|stripe| (stripe, 1)).collect();
-            let commit =
-                Commit { ino: file.ino, size: range.end, time, extents: Vec::new(), blocks };
-            self.change(Op::Commit(commit), &[]).await.map(drop)
+            let stripes = Vec::from_iter(new);
+            self.change(Op::RecordObjects { ino: file.ino, end: range.end, stripes }, &[])
+                .await
+                .map(drop)
         })
         .await
     }

@@ -287,6 +287,6 @@ impl Client {
             let reach = &mut state.file_data().reach;
             *reach = range.end.max(*reach);
         }
-        self.record_existence(hold, &file, range, time).await
+        self.record_existence(hold, &file, range).await
     }
 }

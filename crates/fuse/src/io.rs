@@ -10,7 +10,7 @@ use plait_proto::{FsError, FsResult, Ino, MAX_FILE_BYTES, MAX_PAYLOAD_BYTES, Use
 
 use crate::caller::Caller;
 use crate::handles::{Open, Target};
-use crate::size::{Need, Watching, Writing};
+use crate::size::{Need, Watching, Writing, has_size_limit};
 use crate::syscall::Syscall;
 use crate::{Fs, mappings};
 
@@ -122,9 +122,9 @@ impl Fs {
         // An append lands where the kernel does not expect it, so it must leave no page there.
         let cached =
             how.has(OPEN_FOR_EXEC) || (self.page_cache && how.reads() && !how.has(libc::O_APPEND));
-        let is_exact = cached || how.has(libc::O_APPEND) || !how.writes();
+        let is_exact =
+            cached || how.has(libc::O_APPEND) || !how.writes() || has_size_limit(how.thread);
         let watching = self.sizes.watch(ino, if is_exact { Need::Exact } else { Need::AtLeast });
-        watching.opened_by(how.thread);
         let file = self.client.open_for(ino, how.usage()).await?;
         if cached && !how.has(libc::O_NOATIME) {
             // Its reads may never reach us.

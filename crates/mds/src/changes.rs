@@ -113,6 +113,9 @@ impl Context<'_> {
                 self.shrink(txn, *ino, *size, *time).map(|()| vec![*ino])
             }
             Op::Promote { ino, end } => self.promote(*ino, *end).map(|()| vec![*ino]),
+            Op::RecordObjects { ino, end, stripes } => {
+                self.record_objects(txn, *ino, *end, stripes).map(|()| vec![*ino])
+            }
             Op::Reserve { ino, end } => self.reserve(txn, *ino, *end).map(|()| vec![*ino]),
         }
     }

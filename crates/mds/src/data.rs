@@ -7,9 +7,9 @@ use plait_proto::change::Commit;
 use plait_proto::mds::{Abandon, Acquire, Acquired, Return};
 use plait_proto::{
     Entry, FsError, FsResult, Holding, INLINE_BYTES, Ino, Lease, MAX_FILE_BYTES, SessionId,
-    Timestamp, Use,
+    StripeId, Timestamp, Use,
 };
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::leases::Need;
 use crate::objects::Job;
@@ -157,22 +157,38 @@ impl Context<'_> {
         let layout = file.layout.clone();
         // Under Direct the file's last time may be another node's, whose clock may be ahead.
         let floor = file.written.credible(self.time());
-        let only_names_objects = direct && commit.extents.is_empty();
-        let time =
-            if direct && !only_names_objects { commit.time.after(floor) } else { commit.time };
+        let time = if direct { commit.time.after(floor) } else { commit.time };
         inode.attr.wrote(commit.size, time, self.time());
         if let Some(objects) = inode.attr.objects_mut() {
             for (stripe, blocks) in &commit.blocks {
                 let part = layout.components().get(usize::from(stripe.component));
                 if part.is_some_and(|part| usize::from(stripe.index) < part.targets.len()) {
-                    // One Direct writer knows nothing of what the others have added.
-                    let known = objects.sizes.get(stripe).filter(|_| direct);
-                    objects.set_blocks(*stripe, known.map_or(0, |it| it.blocks).max(*blocks));
+                    objects.set_blocks(*stripe, *blocks);
                 }
             }
         }
-        if !only_names_objects {
-            self.new_data_version(&mut inode)?;
+        self.new_data_version(&mut inode)?;
+        txn.update(inode);
+        Ok(())
+    }
+
+    /// The data version stays, since the objects show all that this says of the size.
+    pub(crate) fn record_objects(
+        &mut self,
+        txn: &mut Txn,
+        ino: Ino,
+        end: u64,
+        stripes: &[StripeId],
+    ) -> Step<()> {
+        let mut inode = self.writable_file(ino)?;
+        inode.attr.size = inode.attr.size.max(end.min(MAX_FILE_BYTES));
+        let named = FxHashSet::from_iter(stripes);
+        let made = Vec::from_iter(inode.attr.stripes().filter(|stripe| named.contains(&stripe.id)));
+        let objects = inode.attr.objects_mut().ok_or(FsError::Invalid)?;
+        for stripe in made {
+            // The real count comes when the file is measured.
+            let blocks = &mut objects.sizes.entry(stripe.id).or_default().blocks;
+            *blocks = (*blocks).max(1);
         }
         txn.update(inode);
         Ok(())

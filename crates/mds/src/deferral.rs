@@ -43,7 +43,8 @@ impl Deferral {
             | Op::SetLayout { ino, .. }
             | Op::Shrink { ino, .. }
             | Op::Promote { ino, .. }
-            | Op::Reserve { ino, .. } => Some(*ino),
+            | Op::Reserve { ino, .. }
+            | Op::RecordObjects { ino, .. } => Some(*ino),
         };
         Self { subject, awaited: Mutex::default(), answered: AtomicBool::new(false) }
     }

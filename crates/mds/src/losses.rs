@@ -176,9 +176,14 @@ impl Mds {
             let seen = call.versions.iter().map(|(ino, version)| (*ino, Some(*version)));
             let (mut behind, mut found) = (Vec::new(), FxHashSet::default());
             for (ino, seen) in changed.chain(seen) {
-                let Ok(inode) = state.inode(ino) else {
-                    worse.push((ino, None));
-                    continue;
+                let inode = match state.inode(ino) {
+                    Ok(inode) => inode,
+                    // The inode may be there, and its other users must be told of the loss too.
+                    Err(FsError::Disk) => return Err(FsError::Busy),
+                    Err(_) => {
+                        worse.push((ino, None));
+                        continue;
+                    }
                 };
                 let stored = inode.attr.file().map(|file| file.data_version);
                 if (seen.is_none() || stored < seen) && found.insert(ino) {

@@ -1,5 +1,6 @@
 //! Removes files that a walk found to be old, if they still are.
 
+mod misdated;
 mod renames;
 
 use std::time::Duration;
@@ -10,10 +11,11 @@ use plait_proto::search::Time;
 use plait_proto::walk::{Fate, MAX_PATH_BYTES, MAX_PURGED, Purge};
 use plait_proto::{Attr, FsError, FsResult, Ino, Name};
 
+pub(crate) use self::misdated::last_use;
 pub(crate) use self::renames::Purges;
 use self::renames::Watch;
 use crate::namespace::{count_entry, drop_link};
-use crate::records::{Inode, Phase};
+use crate::records::{Inode, Misdated, Phase};
 use crate::request::{Context, Step};
 use crate::state::Mds;
 use crate::tables::Txn;
@@ -36,15 +38,6 @@ impl Context<'_> {
         Ok(dir.map(|dir| dir.attr.ino).inspect(|dir| watch.entered(*dir, place.dir)))
     }
 
-    /// A wrong clock has dated the file's last use in the future. That use cannot have been later
-    /// than now, so its age counts from here.
-    fn redate(&mut self, mut inode: Inode) -> Step<()> {
-        self.admit_change([inode.attr.ino])?;
-        let (now, attr) = (self.time(), &mut inode.attr);
-        (attr.ctime, attr.read) = (attr.ctime.min(now), attr.read.min(now));
-        Ok(self.update(inode)?)
-    }
-
     fn purge(&mut self, watch: &Watch, file: &Candidate, top: Ino, age: Duration) -> Step<Fate> {
         let (Candidate { place, path, .. }, ino) = (file, file.ino);
         self.reach(place.dir)?;
@@ -57,10 +50,15 @@ impl Context<'_> {
         if self.leases(ino).is_open(ino) || self.is_busy(ino) || child.phase == Phase::Writing {
             return Ok(Fate::Open);
         }
-        if !Time::Use.of(&child.attr).is_credible(self.time()) {
-            return self.redate(child).map(|()| Fate::Fresh);
-        }
-        if Time::Use.of(&child.attr) > self.time().minus(age) {
+        let (now, dated) = (self.time(), Time::Use.of(&child.attr));
+        let Some(used) = self.tables.alarm.check(last_use(&self.tables.store, &child.attr, now))?
+        else {
+            let mut txn = Txn::default();
+            txn.put(&ino, &Misdated { dated, found: now });
+            self.commit(txn)?;
+            return Ok(Fate::Fresh);
+        };
+        if used > now.minus(age) {
             return Ok(Fate::Fresh);
         }
         // The answers to the recalls bring the opens and reads that only clients knew of, and then
@@ -128,6 +126,8 @@ impl Mds {
         }
         let fates = stream::iter(purges).buffered(AT_ONCE).collect::<Vec<_>>().await;
         drop(purging);
+        // The files have gone whether or not this works, and a later call tries again.
+        drop(self.prune_misdated());
         self.sync().await?;
         Ok(fates.into_iter().map(|fate| fate.unwrap_or_else(Fate::Failed)).collect())
     }

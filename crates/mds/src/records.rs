@@ -8,7 +8,7 @@ use plait_proto::mds::Seat;
 use plait_proto::quota::{Ownership, Usage};
 use plait_proto::{
     Attr, Cookie, Generation, Ino, Kind, Layout, Name, SessionId, Stamp, TargetId, TargetUuid,
-    codec,
+    Timestamp, codec,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -122,6 +122,7 @@ records! {
     Suspect: Queues, b'l', Ino, ();
     Garbage: Queues, b'g', (Ino, Generation), inodes::Layout;
     Mover: Queues, b'm', (Ino, Generation), u64;
+    Misdated: Queues, b'f', Ino, server::Misdated;
     Count: Server, b'c', Counter, u64;
     Member: Server, b's', SessionId, server::Seat;
     Outcome: Server, b'r', (SessionId, Slot), server::Outcome;
@@ -215,6 +216,12 @@ pub(crate) struct Garbage(pub std::sync::Arc<Layout>);
 
 /// Who is copying a file to this garbage, which is spared while that session lasts.
 pub(crate) struct Mover(pub SessionId);
+
+/// A file whose last use was `dated` in the future when a purge `found` it.
+pub(crate) struct Misdated {
+    pub dated: Timestamp,
+    pub found: Timestamp,
+}
 
 pub(crate) struct Count(pub u64);
 

@@ -56,6 +56,12 @@ pub enum Op {
         ino: Ino,
         end: u64,
     },
+    /// Says that a write under Direct has reached `end`, and that these objects exist.
+    RecordObjects {
+        ino: Ino,
+        end: u64,
+        stripes: Vec<StripeId>,
+    },
 }
 
 impl Op {
@@ -63,7 +69,11 @@ impl Op {
     pub fn is_under_lease(&self) -> bool {
         matches!(
             self,
-            Self::Commit(_) | Self::Shrink { .. } | Self::Promote { .. } | Self::Reserve { .. }
+            Self::Commit(_)
+                | Self::Shrink { .. }
+                | Self::Promote { .. }
+                | Self::Reserve { .. }
+                | Self::RecordObjects { .. }
         )
     }
 }

@@ -169,6 +169,10 @@ impl Search {
         self.program.iter().any(|step| matches!(step.test, Test::Name { .. } | Test::Path { .. }))
     }
 
+    pub fn tests_use(&self) -> bool {
+        self.program.iter().any(|step| matches!(step.test, Test::Time { of: Time::Use, .. }))
+    }
+
     /// `None` if that takes the attributes, and they were not given.
     pub fn judge(&self, path: &[u8], kind: Kind, attr: Option<&Attr>) -> Option<Verdict> {
         let (mut verdict, mut at) = (Verdict::default(), 0);

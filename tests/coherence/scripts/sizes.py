@@ -148,10 +148,16 @@ def a_mode_reaches_a_node_that_has_stopped_listening(a: Path, b: Path) -> None:
 
 @case
 def the_kernel_gets_the_real_size_back_once_the_writers_rest(a: Path, b: Path) -> None:
-    writer, other = rw(a / "f"), rw(b / "f")
-    size = grow(writer, 5 * LULLS[-1])
-    unread = struct.pack("i", size)
-    eventually(lambda: fcntl.ioctl(other, termios.FIONREAD, unread) == unread, "FIONREAD")
+    """So many files rest at once that their corrections must take turns."""
+    writers, others = ([rw(mount / str(n)) for n in range(150)] for mount in (a, b))
+    for offset in range(30):
+        for writer in writers:
+            os.pwrite(writer, b".", offset)
+
+    def unread() -> set[bytes]:
+        return {fcntl.ioctl(other, termios.FIONREAD, bytes(4)) for other in others}
+
+    eventually(lambda: unread() == {struct.pack("i", 30)}, "FIONREAD")
 
 
 @case
@@ -164,11 +170,14 @@ def a_reader_always_has_the_real_size(a: Path, b: Path) -> None:
 
 @case
 def an_append_by_flag_is_within_a_limit_on_file_size(a: Path, b: Path) -> None:
+    writer, _idle = rw(a / "log"), rw(b / "log")
+    grow(writer, LULLS[-1])
     resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, MIB))
-    writer, other = rw(a / "log"), rw(b / "log")
-    size = grow(writer, LULLS[-1])
-    os.pwritev(other, [b"end"], -1, os.RWF_APPEND)
-    expect(os.lseek(other, 0, os.SEEK_CUR), size + 3, "position")
+    other = rw(b / "log")
+    for writes in 0, LULLS[-1]:
+        size = grow(writer, writes)
+        os.pwritev(other, [b"end"], -1, os.RWF_APPEND)
+        expect(os.lseek(other, 0, os.SEEK_CUR), size + 3, "position")
 
 
 @case

@@ -200,6 +200,45 @@ def killed_write_ends_before_its_lock(a: Path, b: Path) -> None:
 
 
 @case
+def killed_copy_overtakes_no_later_write(a: Path, b: Path) -> None:
+    """With max_dirty=8M. The copy has its source cached, and waits for room in its first step."""
+    away, there = on_targets(Meter(), a)
+    source, target, filler = rw(there / "source"), rw(away / "target"), rw(away / "filler")
+    for fd in target, filler:
+        os.pwrite(fd, b"0", 5 * MIB)
+        os.fsync(fd)
+    os.write(source, b"d" * 4 * MIB)
+    os.fsync(source)
+    with stopped("oss0"):
+        os.pwrite(filler, b"f" * 8 * MIB, 0)
+        dead = Child(os.copy_file_range, source, target, 4 * MIB, 0, 0)
+        expect(dead.ends_within(0.1), False, "the copy waits")
+        dead.kill()
+        later = Child(os.pwrite, target, b"later", 3 * MIB)
+        later.ends_within(0.1)
+    later.result()
+    eventually(lambda: Meter().stats(a)["dirty_bytes"] == 0, "all has landed")
+    expect(os.pread(ro(b / "0/target"), 5, 3 * MIB), b"later", "what was written after the death")
+
+
+@case
+def stat_gives_no_size_between_an_extension_and_a_write(a: Path, b: Path) -> None:
+    """The poll has asked oss1 before the extension, and asks it again after the write."""
+    Meter().plait("setstripe", "-c", "2", "-i", "0", "-S", "1M", a)
+    writer = rw(a / "f")
+    os.write(writer, bytes(MIB + 1000))
+    reader = ro(b / "f")
+    os.pread(reader, 1, 0)
+    os.write(writer, bytes(1000))
+    with stopped("oss0"):
+        size = Child(lambda: os.fstat(reader).st_size - MIB)
+        expect(size.ends_within(0.1), False, "the stat waits")
+        os.posix_fallocate(writer, MIB + 2000, 7000)
+        os.pwrite(writer, b"inside", MIB + 5000)
+    expect(size.result() in (2000, 9000), True, "the file has had that size")
+
+
+@case
 def waiting_stat_leaves_its_directory_alone(a: Path, b: Path) -> None:
     """Only the objects know the size of a file whose writer has died."""
     meter = Meter()

@@ -227,7 +227,7 @@ fn old_files(top: &Path, cut_off: SystemTime, args: &Args) -> Search {
     let old = Test::Time { of: Time::Use, after: Timestamp::MIN, up_to: cut_off.into() };
     let mut ages = vec![Expression::Test(old)];
     if args.delete {
-        // The MDS gives these the present time, if its own clock puts them in the future too.
+        // The MDS starts to count the age of these, if its own clock puts them in the future too.
         let after = Timestamp::from(SystemTime::now()).plus(MISDATED_BY);
         ages.push(Expression::Test(Test::Time { of: Time::Use, after, up_to: Timestamp::MAX }));
     }

@@ -83,19 +83,16 @@ pub(crate) struct Watching {
     need: Need,
 }
 
-impl Watching {
-    pub(crate) fn opened_by(&self, thread: u32) {
-        if self.need == Need::AtLeast {
-            self.sizes.with_watch(self.ino, |watch| watch.last_writer = thread);
-        }
-    }
-}
-
 /// Whether the thread is under `ulimit -f`. The kernel kills it for an append at the size [`FAR`].
-fn has_size_limit(thread: u32) -> bool {
-    let limits = std::fs::read_to_string(format!("/proc/{thread}/limits")).unwrap_or_default();
-    let limit = limits.lines().find_map(|line| line.strip_prefix("Max file size"));
-    limit.is_some_and(|limit| !limit.trim_start().starts_with("unlimited"))
+#[expect(unsafe_code)]
+pub(crate) fn has_size_limit(thread: u32) -> bool {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: no new limit is given, and the old one is written to a value that outlives the call.
+    // A call that fails leaves it as it is.
+    unsafe {
+        libc::prlimit(thread.cast_signed(), libc::RLIMIT_FSIZE, std::ptr::null(), &mut limit)
+    };
+    thread != 0 && limit.rlim_cur != libc::RLIM_INFINITY
 }
 
 impl Drop for Watching {

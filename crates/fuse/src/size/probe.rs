@@ -210,9 +210,9 @@ impl Probes {
         }
     }
 
-    /// Waits for the inode's lock. `None` if the file cannot be reached, or too many probes wait.
+    /// Waits for the inode's lock. `None` if the file cannot be reached.
     pub(super) async fn lock(&self, ino: Ino) -> Option<InodeLock> {
-        let permit = self.lockers.clone().try_acquire_owned().ok()?;
+        let permit = self.lockers.clone().acquire_owned().await.ok()?;
         let (sender, locked) = oneshot::channel();
         let probe = Probe::new(ino, Some(sender));
         let call = self.start(&probe, permit, |probe, path| {

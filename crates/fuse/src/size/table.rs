@@ -19,7 +19,7 @@ const CHECKED_WRITES: u8 = 16;
 pub(crate) enum Need {
     /// It writes at offsets of its own, and its reads go to the daemon, which knows the real end.
     AtLeast,
-    /// It appends, only reads, or reads through the page cache.
+    /// It appends, only reads, reads through the page cache, or is under a limit on file size.
     Exact,
 }
 
@@ -48,7 +48,7 @@ pub(super) struct Watch {
     departures: u64,
     /// This node has written the file since that was last looked at.
     pub(super) is_written: bool,
-    /// The thread that last wrote the file, or opened it to write at its own offsets.
+    /// The thread that last wrote the file. It may have inherited its descriptor.
     pub(super) last_writer: u32,
     /// The kernel has asked for pages of the file.
     pub(super) is_paged: bool,

@@ -38,6 +38,8 @@ pub(crate) struct Purges {
     watches: Mutex<Vec<Arc<Watch>>>,
     /// The length of `watches`, so that a rename takes no lock while there are none.
     count: AtomicUsize,
+    /// See [`misdated`](super::misdated).
+    pub(super) next_to_prune: Mutex<Ino>,
 }
 
 impl Purges {

@@ -26,6 +26,7 @@ macro_rules! stored_as_nothing {
 
 stored_as_nothing!(Orphan, Unsettled, Suspect);
 
+stored_struct!(Misdated for records::Misdated { dated: Timestamp, found: Timestamp });
 stored_struct!(Seat for mds::Seat { host: String, mount_point: String, scope: String });
 stored_struct!(Outcome for records::Outcome { sequence: u64, number: u64, inos: Vec<u64> });
 

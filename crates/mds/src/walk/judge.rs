@@ -4,12 +4,13 @@ use std::time::Instant;
 
 use plait_proto::acl::{EXECUTE, READ};
 use plait_proto::rights::Caller;
-use plait_proto::search::Search;
+use plait_proto::search::{Search, Time};
 use plait_proto::walk::{Finding, Level, MAX_PATH_BYTES};
 use plait_proto::{Attr, FsError, Ino, Kind};
 
 use super::PAGE_TIME;
 use super::scout::{Place, Run, append};
+use crate::purge::last_use;
 use crate::records::{self, Inode, Phase, legible};
 use crate::store::{Store, StoreResult};
 
@@ -56,8 +57,17 @@ impl Judge<'_> {
         Some((verdict.report.then(finding), verdict.prune))
     }
 
+    /// A misdated file as a purge sees it, if that is what the search is for.
+    fn redated(&self, attr: &Attr) -> Option<Attr> {
+        let now = self.search.tests_use().then(plait_host::wall_clock)?.into();
+        let used =
+            last_use(self.store, attr, now).ok()?.filter(|used| *used != Time::Use.of(attr))?;
+        Some(Attr { ctime: used, read: used, ..attr.clone() })
+    }
+
     fn rule_inode(&self, path: &[u8], depth: usize, Inode { attr, phase, .. }: &Inode) -> Ruling {
-        let known = Some(attr).filter(|_| *phase != Phase::Writing);
+        let redated = self.redated(attr);
+        let known = Some(redated.as_ref().unwrap_or(attr)).filter(|_| *phase != Phase::Writing);
         self.rule(path, depth, attr.kind(), known)
             .unwrap_or((Some(Finding::Unsure(attr.ino)), true))
     }
