@@ -7,8 +7,8 @@ use std::sync::{Arc, Weak};
 use plait_proto::size::{Announce, Audience, Interest, Resized, SizeChange};
 use plait_proto::{FsResult, Ino, Lease, Use};
 
-use crate::Client;
 use crate::hold::Want;
+use crate::{Client, Hold};
 
 /// Announcements that wait for a dead watcher must leave room on the connection for heartbeats, and
 /// for the calls by which this client answers those of others.
@@ -116,6 +116,12 @@ impl Client {
             }
         }
         Box::pin(self.hold(&node, Want { watch: true, ..Want::READ })).await.map(drop)
+    }
+
+    /// Keeps other nodes from changing the size of a file that is open here, and makes us a watcher.
+    pub async fn hold_size(&self, ino: Ino) -> FsResult<Hold> {
+        let want = Want { must_cache: true, mapped: true, watch: true, ..Want::READ };
+        self.hold(&self.table.get(ino), want).await
     }
 
     pub(crate) async fn resized(&self, Resized { ino, change, grant }: Resized) -> Interest {

@@ -29,6 +29,17 @@ impl Hold {
         self.node.state.lock().size()
     }
 
+    pub fn lend(self) -> Lent {
+        self.node.state.lock().lent_holds += 1;
+        self.node.changed.notify_waiters();
+        Lent(self)
+    }
+
+    /// Another hold on the same lease.
+    pub fn again(&self) -> Option<Self> {
+        Self::take(&self.node, &mut self.node.state.lock())
+    }
+
     /// `state` is the node's, locked.
     pub(crate) fn take(node: &Arc<Node>, state: &mut State) -> Option<Self> {
         let lease = state.live_lease()?;
@@ -42,6 +53,16 @@ impl Hold {
     /// As `take`, unless the lease is on its way back.
     pub(crate) fn take_steady(node: &Arc<Node>, state: &mut State) -> Option<Self> {
         if state.phase == Phase::Steady { Self::take(node, state) } else { None }
+    }
+}
+
+/// A hold whose owner may wait for pages above to be filled. Those reads go ahead under it, even
+/// if the lease has been recalled.
+pub struct Lent(Hold);
+
+impl Drop for Lent {
+    fn drop(&mut self) {
+        self.0.node.state.lock().lent_holds -= 1;
     }
 }
 
@@ -137,6 +158,11 @@ impl Client {
                     }
                     (Phase::Revoking, Some(patience)) if !patience.is_zero() => {
                         Next::WaitAtMost(patience)
+                    }
+                    (Phase::Leaving, _)
+                        if want.mapped && state.lent_holds > 0 && want.is_met(&state) =>
+                    {
+                        return Hold::take(node, &mut state).ok_or(FsError::Evicted);
                     }
                     (Phase::Leaving | Phase::Revoking, _) => Next::Wait,
                     _ if self.refuses(&want, &state) => return Err(FsError::Evicted),

@@ -63,7 +63,7 @@ pub use crate::attrs::Described;
 pub use crate::below::{BLOCK_BYTES, Below, Edition};
 pub use crate::cancel::{Cancellation, unless_cancelled};
 pub use crate::file::File;
-pub use crate::hold::Hold;
+pub use crate::hold::{Hold, Lent};
 pub use crate::jobs::Job;
 pub use crate::listing::{Dir, DirEntry, Entries};
 pub use crate::migration::Migration;

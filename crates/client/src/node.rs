@@ -104,6 +104,8 @@ pub(crate) struct State {
     /// Someone is waiting for the lease.
     pub recalled: bool,
     pub holds: u32,
+    /// How many of them are [`Lent`](crate::Lent).
+    pub lent_holds: u16,
 
     pub readers: u32,
     pub writers: u32,

@@ -9,7 +9,7 @@ use plait_proto::acl::{self, ACCESS_XATTR, DEFAULT_XATTR};
 use plait_proto::change::{Make, Place, Remove, Rename, RenameMode, SetAttr, SetXattr};
 use plait_proto::cluster::Space;
 use plait_proto::rights::{self, Capability};
-use plait_proto::{Attr, FsError, FsResult, Ino, Kind, LayoutPlan, SETGID, Use};
+use plait_proto::{Attr, FsError, FsResult, Ino, Kind, LayoutPlan, SETGID, STICKY, Use};
 
 use crate::Fs;
 use crate::caller::Caller;
@@ -26,6 +26,21 @@ fn rights_for(how: Opening) -> u16 {
     }
     let wanted = [(how.reads(), acl::READ), (how.changes(), acl::WRITE)];
     wanted.iter().filter(|(on, _)| *on).map(|(_, bit)| bit).sum()
+}
+
+/// Whether `fs.protected_regular` keeps all but its owner from opening the file with `O_CREAT`.
+fn is_protected(dir: &Attr, file: &Attr) -> bool {
+    if dir.mode & STICKY == 0 || dir.uid == file.uid {
+        return false;
+    }
+    // Only root may read the setting. Without it, the strictest is assumed.
+    let setting = std::fs::read_to_string("/proc/sys/fs/protected_regular");
+    let writers = match setting.as_deref().map(str::trim) {
+        Ok("0") => 0,
+        Ok("1") => 0o002,
+        _ => 0o022,
+    };
+    dir.mode & writers != 0
 }
 
 /// The namespaces that mean something here. The kernel checks who may use which.
@@ -139,23 +154,21 @@ impl Fs {
                 Err(FsError::NotFound) => continue,
                 Err(error) => return Err(error),
             };
-            // The kernel answers this by walking the path again, which follows a symlink, and
-            // applies its own rules for other people's files in sticky directories.
-            if attr.kind() != Kind::File
-                || (attr.uid != process.uid && self.is_sticky(make.dir).await?)
-            {
+            // The kernel answers this by walking the path again, which follows a symlink.
+            if attr.kind() != Kind::File {
                 return Err(FsError::Stale);
             }
-            // It also knows the rights of a caller whom `/proc` does not show.
+            if attr.uid != process.uid
+                && is_protected(&self.client.identity(make.dir).await?, &attr)
+            {
+                return Err(FsError::AccessDenied);
+            }
+            // The kernel also knows the rights of a caller whom `/proc` does not show.
             let check = |caller: rights::Caller| ready(caller.check_access(&attr, rights_for(how)));
             Box::pin(self.as_caller(process, Scope::of(&[make.dir]), check)).await?;
             let opened = self.open(attr.ino, how).await?;
             return Ok((self.client.getattr(attr.ino).await?.attr, opened));
         }
-    }
-
-    async fn is_sticky(&self, dir: Ino) -> FsResult<bool> {
-        Ok(self.client.identity(dir).await?.mode & plait_proto::STICKY != 0)
     }
 
     /// Opens a file, and checks the caller's right to it again: the kernel goes on with the mode

@@ -354,7 +354,12 @@ impl Fs {
         (to, to_offset): (&Open, u64),
         length: u64,
     ) -> FsResult<(u32, Writing)> {
-        let (target, length) = (to.file()?, length.min(MAX_COPY_BYTES));
+        let (target, mut length) = (to.file()?, length.min(MAX_COPY_BYTES));
+        if from.file()?.ino() == target.ino() {
+            // The kernel's size may be far, and the copy must not go on into its own output.
+            let size = self.client.getattr(target.ino()).await?.attr.size;
+            length = length.min(size.saturating_sub(from_offset));
+        }
         let mut writing = self.sizes.writing(target.ino(), caller);
         let drop_setid = self.lacks_fsetid(caller, target).await?;
         let mut copied = 0;

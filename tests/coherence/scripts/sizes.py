@@ -68,11 +68,11 @@ def histories(a: Path, b: Path) -> Iterator[tuple[str, int, int, int]]:
             os.close(other)
 
 
-def map_ahead(fd: int) -> int:
+def map_ahead(fd: int, protection: int = 0, sharing: int = mmap.MAP_PRIVATE) -> int:
     """Maps more than the file has, which Python's own module refuses."""
     LIBC.mmap.restype = ctypes.c_void_p
-    length, offset = ctypes.c_size_t(MIB), ctypes.c_long(0)
-    return int(LIBC.mmap(None, length, mmap.PROT_READ, mmap.MAP_PRIVATE, fd, offset))
+    length, offset = ctypes.c_size_t(1024 * MIB), ctypes.c_long(0)
+    return int(LIBC.mmap(None, length, mmap.PROT_READ | protection, sharing, fd, offset))
 
 
 def touch(address: int) -> str:
@@ -135,6 +135,41 @@ def a_mapping_follows_the_file(a: Path, b: Path) -> None:
         expect(touch(start + 59 * PAGE), "\0", f"after fallocate, {name}")
         os.ftruncate(writer, PAGE)
         expect(touch(start + 20 * PAGE), "SIGBUS", f"after a cut, {name}")
+
+
+@case
+def stores_into_a_growing_file_leave_no_zeros(a: Path, b: Path) -> None:
+    """Each round begins on a node that has stopped listening, and lets it try to stop again."""
+
+    def write(path: Path, shared: memoryview) -> None:
+        fd = rw(path)
+        while not shared[1]:
+            shared[0] += os.write(fd, b"x" * (10 if shared[0] % 3 else 1000))
+
+    def store(path: Path, shared: memoryview) -> None:
+        try:
+            fd = rw(path)
+            start = map_ahead(fd, mmap.PROT_WRITE, mmap.MAP_SHARED)
+            for turn in range(TURNS // 60):
+                enough = shared[0] + 16_000 + 1500 * turn
+                while shared[0] < enough:
+                    os.pread(fd, 1, 0)
+                last = shared[0] - 1
+                ctypes.memmove(start + last, b"x", 1)
+                expect(ctypes.string_at(start + last, shared[0] - last).count(0), 0, "zeros seen")
+        finally:
+            shared[1] = 1
+
+    for name in map(str, range(12)):
+        shared = shared_numbers(2)
+        together(partial(write, a / name, shared), partial(store, b / name, shared))
+        expect((a / name).read_bytes().count(0), 0, "zeros stored")
+
+
+@case
+def a_copy_within_a_file_stops_at_its_end(a: Path, b: Path) -> None:
+    for name, _, other, size in histories(a, b):
+        expect(os.copy_file_range(other, other, 5000, size - 50, size + 6000), 50, name)
 
 
 @case

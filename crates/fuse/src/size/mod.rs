@@ -189,6 +189,10 @@ impl Sizes {
     /// Gives the kernel the real size of an open file, and returns the attributes that have it.
     pub(crate) async fn make_exact(self: &Arc<Self>, ino: Ino) -> FsResult<Described> {
         let Some(_pin) = self.pin(ino) else { return self.client.getattr(ino).await };
+        if self.is_far(ino) {
+            let hold = Box::pin(self.client.hold_size(ino)).await?;
+            Box::pin(self.lower_under(ino, &hold)).await;
+        }
         self.resume(ino).await?;
         self.refresh(ino).await
     }
@@ -233,17 +237,29 @@ impl Sizes {
     /// Comes before a reply that fills pages. If the kernel's size were too great, it would show
     /// the end of the last page as data.
     pub(crate) async fn filling(self: &Arc<Self>, ino: Ino, hold: &Hold) {
-        let ceiling = self.with(ino, |file| {
-            file.watch.as_mut()?.stay();
-            Some(file.bounds.as_ref()?.ceiling())
+        let size = hold.size();
+        let is_high = self.with(ino, |file| {
+            Some(!file.watch.as_ref()?.shows_real_size() || file.bounds.as_ref()?.ceiling() > size)
         });
-        if ceiling > Some(hold.size()) {
-            let _pin = self.pin(ino);
-            let turn = self.turn(ino).await;
-            // A lease that caches has made us a watcher.
-            self.with_watch(ino, Watch::resume);
-            drop(turn);
-            Box::pin(self.lower(ino, hold.size())).await;
+        if is_high == Some(true) {
+            Box::pin(self.lower_under(ino, hold)).await;
+        }
+    }
+
+    /// Lowers the kernel's size to the one that a lease vouches for. A probe that waits for a page
+    /// will clear whatever lies past that size, so the lease is kept until the probe has ended.
+    async fn lower_under(self: &Arc<Self>, ino: Ino, hold: &Hold) {
+        let (_pin, lent) = (self.pin(ino), hold.again().map(Hold::lend));
+        let turn = self.turn(ino).await;
+        // A lease that caches has made us a watcher.
+        self.with_watch(ino, Watch::resume);
+        drop(turn);
+        self.lower(ino, hold.size()).await;
+        if let Some(probe) = self.with(ino, |file| file.watch.as_mut()?.blocked_probe.take()) {
+            plait_host::spawn(async move {
+                drop(timeout(LOWERING_TIMEOUT, probe).await);
+                drop(lent);
+            });
         }
     }
 

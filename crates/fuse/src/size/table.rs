@@ -50,7 +50,8 @@ pub(super) struct Watch {
     pub(super) is_written: bool,
     /// The thread that last wrote the file. It may have inherited its descriptor.
     pub(super) last_writer: u32,
-    /// The kernel has asked for pages of the file.
+    /// The kernel has asked for pages of the file. With the size [`FAR`] it would take the end of
+    /// the last page for data, and write that back.
     pub(super) is_paged: bool,
     /// Resolves when the last probe that was blocked has ended.
     pub(super) blocked_probe: Option<tokio::task::JoinHandle<()>>,
@@ -123,6 +124,7 @@ impl Watch {
     pub(super) fn is_idle(&self) -> bool {
         self.mode == Mode::Watching
             && self.exact_users == 0
+            && !self.is_paged
             && self.unused_announcements >= UNUSED_ANNOUNCEMENTS
             && self.announced < FAR
     }
@@ -197,6 +199,9 @@ mod tests {
         watch.open(Need::Exact);
         assert!(!after_many_announcements(&mut watch));
         assert!(!watch.close(Need::Exact) && watch.is_idle());
+        watch.is_paged = true;
+        assert!(!watch.is_idle());
+        watch.is_paged = false;
         watch.leaving(None);
         assert!(watch.needs_announcements() && !watch.shows_real_size());
         watch.left();
