@@ -108,13 +108,13 @@ impl Filesystem for Dispatcher {
         if ino == DIRECTORY {
             return reply.attr(&DIRECTORY_LIFETIME, &Probes::directory_attr());
         }
-        let locks = Locks::Attributes(self.0.numbering.ino(ino));
+        let (locks, thread) = (Locks::Attributes(self.0.numbering.ino(ino)), req.pid());
         let ino = self.0.numbering.ino(ino);
         self.0.serve_locked(
             locks,
             req,
             reply,
-            async move |fs| Ok(fs.mind_caps(fs.attr_for(ino, fh).await?)),
+            async move |fs| Ok(fs.mind_caps(fs.attr_for(thread, ino, fh).await?)),
             |fs, reply, found| {
                 let (lifetime, attr) = fs.show(&found, Route::Getattr);
                 reply.attr(&lifetime, &attr);
@@ -164,6 +164,10 @@ impl Filesystem for Dispatcher {
         let mtime = mtime.filter(|time| size.is_none() || *time != SetTime::Now);
         let set = SetAttr { mode, uid, gid, atime, mtime, ..nothing.clone() };
         let work = async move |fs: Arc<Fs>| {
+            fs.sizes.inode_locked(ino);
+            if size.is_none() {
+                fs.sizes.leave_far(ino).await?;
+            }
             if let Some(size) = size {
                 let open = fh.and_then(|fh| fs.handles.get(fh).ok());
                 // A truncate by name needs what an open for writing does.
@@ -183,10 +187,13 @@ impl Filesystem for Dispatcher {
                     fs.clear_setgid(caller, fs.client.last_attr(ino)).await?;
                 }
                 if set == nothing {
-                    return fs.sizes.overriding(fs.client.getattr(ino).await?.attr).await;
+                    return fs
+                        .sizes
+                        .overriding(caller.pid, fs.client.getattr(ino).await?.attr)
+                        .await;
                 }
             }
-            fs.sizes.overriding(fs.set_attr(caller, set).await?).await
+            fs.sizes.overriding(caller.pid, fs.set_attr(caller, set).await?).await
         };
         self.0.serve_locked(locks, req, reply, work, |fs, reply, attr| {
             reply.attr(&Duration::ZERO, &fs.show_once(attr, Route::Setattr))
@@ -302,8 +309,11 @@ impl Filesystem for Dispatcher {
         let (ino, place) = (self.0.numbering.ino(ino), self.0.numbering.place(parent, name));
         self.0.kernel.directory_locked(self.0.numbering.ino(parent));
         let caller = Caller::of(req);
-        let work =
-            async move |fs: Arc<Fs>| fs.sizes.overriding(fs.link(caller, ino, place?).await?).await;
+        let work = async move |fs: Arc<Fs>| {
+            fs.sizes.inode_locked(ino);
+            fs.sizes.leave_far(ino).await?;
+            fs.sizes.overriding(caller.pid, fs.link(caller, ino, place?).await?).await
+        };
         self.0.serve_locked(locks, req, reply, work, |fs, reply, attr| {
             reply.entry(&Duration::ZERO, &fs.show_once(attr, Route::Link), GENERATION);
         });

@@ -139,7 +139,8 @@ def a_mapping_follows_the_file(a: Path, b: Path) -> None:
 
 @case
 def stores_into_a_growing_file_leave_no_zeros(a: Path, b: Path) -> None:
-    """Each round begins on a node that has stopped listening, and lets it try to stop again."""
+    """Each round begins on a node that has stopped listening, and lets it try to stop again. In
+    every fourth, replies to `fchmod` set the kernel's size too."""
 
     def write(path: Path, shared: memoryview) -> None:
         fd = rw(path)
@@ -160,9 +161,15 @@ def stores_into_a_growing_file_leave_no_zeros(a: Path, b: Path) -> None:
         finally:
             shared[1] = 1
 
-    for name in map(str, range(12)):
-        shared = shared_numbers(2)
-        together(partial(write, a / name, shared), partial(store, b / name, shared))
+    def change(path: Path, shared: memoryview) -> None:
+        fd = rw(path)
+        while not shared[1]:
+            os.fchmod(fd, 0o644)
+
+    for n in range(16):
+        name, shared = str(n), shared_numbers(2)
+        jobs = [(write, a), (store, b), (change, b)][: 3 if n % 4 == 3 else 2]
+        together(*(partial(job, mount / name, shared) for job, mount in jobs))
         expect((a / name).read_bytes().count(0), 0, "zeros stored")
 
 

@@ -40,9 +40,20 @@ impl Fs {
     }
 
     /// With an open file, the request is for `lseek` or a read, which go by the kernel's own size.
-    pub(super) async fn attr_for(&self, ino: Ino, file: Option<FileHandle>) -> FsResult<Described> {
+    pub(super) async fn attr_for(
+        &self,
+        thread: u32,
+        ino: Ino,
+        file: Option<FileHandle>,
+    ) -> FsResult<Described> {
         match file {
             Some(_) => self.sizes.make_exact(ino).await,
+            // Whatever would change the kernel's size may be waiting for this very probe.
+            None if self.sizes.probes.wants_lock(thread) => {
+                let attr = self.client.identity(ino).await?;
+                self.kernel.overtake_replies(ino);
+                Ok(Described { attr, keep: None })
+            }
             None => self.get_attr(ino).await,
         }
     }
@@ -63,7 +74,10 @@ impl Fs {
             self.client.start(async move {
                 match fs.client.getattr(ino).await {
                     Ok(found) => {
-                        let attr = fs.show_once(found.attr, Route::Probe);
+                        let wants_lock = fs.sizes.probes.wants_lock(thread);
+                        let route =
+                            if wants_lock { Route::Lookup { thread } } else { Route::Probe };
+                        let attr = fs.show_once(found.attr, route);
                         reply.entry(&Duration::ZERO, &attr, GENERATION);
                         fs.sizes.probes.answered(thread);
                     }

@@ -49,6 +49,7 @@ use self::table::{File, Watch};
 pub(crate) use self::writes::Writing;
 use crate::kernel::Kernel;
 use crate::shown::MARGIN;
+use crate::syscall::is_behind;
 
 /// A size that no target can hold, with room past it for one call's append. Its low 32 bits make
 /// `FIONREAD` negative, which programs take for "unknown".
@@ -216,17 +217,25 @@ impl Sizes {
             if bounds.ceiling() > size {
                 self.lower(ino, size).await;
             }
-            let _turn = self.turn(ino).await;
-            let is_low =
-                |file: &mut File| Some(file.may_lag || file.bounds.as_ref()?.floor() < size);
-            if self.with(ino, is_low) == Some(true)
-                && self.with_watch(ino, |watch| watch.cuts()) == Some(cuts)
-            {
-                self.raise_unless_cut(ino, size).await;
-            }
+            self.raise_if_low(ino, size, cuts).await;
         })
         .await;
         Ok(found)
+    }
+
+    /// Raises the kernel to a size that the file had when it had been cut `cuts` times.
+    async fn raise_if_low(self: &Arc<Self>, ino: Ino, size: u64, cuts: u32) {
+        if !self.await_overriding(ino).await {
+            self.with_bounds(ino, |bounds| bounds.offered(0));
+            self.correct_later(ino);
+        }
+        let _turn = self.turn(ino).await;
+        let is_low = |file: &mut File| Some(file.may_lag || file.bounds.as_ref()?.floor() < size);
+        if self.with(ino, is_low) == Some(true)
+            && self.with_watch(ino, |watch| watch.cuts()) == Some(cuts)
+        {
+            self.raise_unless_cut(ino, size).await;
+        }
     }
 
     /// Comes first for a request that fills pages.
@@ -235,7 +244,7 @@ impl Sizes {
     }
 
     /// Comes before a reply that fills pages. If the kernel's size were too great, it would show
-    /// the end of the last page as data.
+    /// the end of the last page as data. If it were too small, writeback would clear the data there.
     pub(crate) async fn filling(self: &Arc<Self>, ino: Ino, hold: &Hold) {
         let size = hold.size();
         let is_high = self.with(ino, |file| {
@@ -243,6 +252,12 @@ impl Sizes {
         });
         if is_high == Some(true) {
             Box::pin(self.lower_under(ino, hold)).await;
+        }
+        if let Some(cuts) = self.with_watch(ino, |watch| watch.cuts())
+            && let size = hold.size()
+            && self.with_bounds(ino, |bounds| bounds.floor() < size) == Some(true)
+        {
+            Box::pin(self.raise_if_low(ino, size, cuts)).await;
         }
     }
 
@@ -354,7 +369,10 @@ impl Sizes {
             let lock = sizes.probes.lock(ino).await;
             let is_locked = lock.is_some();
             match lock {
-                Some(lock) => work(sizes.clone(), lock).await,
+                Some(lock) => {
+                    sizes.inode_locked(ino);
+                    work(sizes.clone(), lock).await;
+                }
                 None => _ = sizes.with_watch(ino, Watch::stay),
             }
             let has_more = |watch: &mut Watch| {
@@ -424,21 +442,37 @@ impl Sizes {
         }
     }
 
+    /// Comes before a change to the kernel's size. A reply that undid the change would clear the
+    /// pages past its own size. False if such a reply may still be on its way.
+    async fn await_overriding(&self, ino: Ino) -> bool {
+        let sent = self.with(ino, |file| Some(file.overriding));
+        let Some(sent) = sent.filter(|sent| sent.is_on_its_way()) else { return true };
+        let lock = timeout(OVERRIDING_REPLY_TIMEOUT, self.probes.lock(ino)).await;
+        let has_arrived = matches!(lock, Ok(Some(_)));
+        drop(lock);
+        if !has_arrived {
+            // The reply is sent as its turn ends. Its thread then has it once it has run.
+            drop(self.turn(ino).await);
+            is_behind(sent.thread()).await;
+        }
+        self.with(ino, |file| Some(file).map(|file| file.overriding.arrive(sent)));
+        has_arrived
+    }
+
+    /// A call has the inode's lock, so the replies to those that had it before have arrived.
+    pub(crate) fn inode_locked(&self, ino: Ino) {
+        self.with(ino, |file| Some(file).map(|file| file.overriding.arrive(file.overriding)));
+    }
+
     async fn take_announcement(self: Arc<Self>, ino: Ino, change: SizeChange) {
-        let state = self.with(ino, |file| {
-            let watch = file.watch.as_mut()?;
-            match change {
-                SizeChange::Grown(size) => watch.grown(size),
-                SizeChange::Cut => watch.cut(),
-            }
-            Some(std::mem::take(&mut file.overriding_reply))
-        });
-        let Some(overriding_reply) = state else { return };
-        let is_overridable = overriding_reply
-            && !matches!(
-                timeout(OVERRIDING_REPLY_TIMEOUT, self.probes.lock(ino)).await,
-                Ok(Some(_))
-            );
+        let note = |watch: &mut Watch| match change {
+            SizeChange::Grown(size) => watch.grown(size),
+            SizeChange::Cut => watch.cut(),
+        };
+        if self.with_watch(ino, note).is_none() {
+            return;
+        }
+        let is_overridable = !self.await_overriding(ino).await;
         match change {
             SizeChange::Cut if self.is_far(ino) => {}
             SizeChange::Cut => {

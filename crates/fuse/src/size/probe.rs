@@ -157,6 +157,11 @@ impl Probes {
         self.of_thread(thread).map(|probe| probe.ino)
     }
 
+    /// Whether the thread is a probe's that only wants the inode's lock, and no new size.
+    pub(crate) fn wants_lock(&self, thread: u32) -> bool {
+        self.of_thread(thread).is_some_and(|probe| probe.locked.lock().is_some())
+    }
+
     /// The thread's lookup has had its reply.
     pub(crate) fn answered(&self, thread: u32) {
         self.of_thread(thread).inspect(|probe| probe.answered.store(true, SeqCst));

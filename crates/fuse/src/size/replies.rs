@@ -36,20 +36,17 @@ pub(crate) struct Shown {
 /// A reply with another size than the kernel's makes it clear the last page past that size, once it
 /// gets that page's lock. By then the page may have been filled from a longer file.
 fn could_clear_data(file: &File, attr: &Attr) -> bool {
-    let is_other = file.bounds.as_ref().is_some_and(|own| own.now() != (attr.size..=attr.size));
-    is_other && file.watch.as_ref().is_some_and(|watch| watch.is_paged && watch.has_identity(attr))
+    file.bounds.as_ref().is_some_and(|own| own.now() != (attr.size..=attr.size))
 }
 
 /// Whether the kernel must be kept from taking the attributes of an open file.
 fn must_be_dropped(file: &File, attr: &Attr, route: Route) -> bool {
     let Some(watch) = &file.watch else { return false };
     match route {
-        Route::Getattr => !watch.shows_real_size() || could_clear_data(file, attr),
-        Route::Lookup { .. } if watch.shows_real_size() => {
-            // While a target is away a lookup gives the last size that the MDS has heard of.
-            let is_low = file.bounds.as_ref().is_some_and(|own| attr.size < own.floor());
-            is_low || could_clear_data(file, attr)
+        Route::Getattr => {
+            !watch.shows_real_size() || (watch.is_paged && could_clear_data(file, attr))
         }
+        Route::Lookup { .. } => watch.shows_real_size() && could_clear_data(file, attr),
         _ => false,
     }
 }
@@ -135,9 +132,14 @@ impl Sizes {
         Box::pin(self.make_exact(ino)).await
     }
 
+    /// Comes before a change whose reply would otherwise lower the size from [`FAR`].
+    pub(crate) async fn leave_far(self: &Arc<Self>, ino: Ino) -> FsResult<()> {
+        if self.is_far(ino) { Box::pin(self.make_exact(ino)).await.map(drop) } else { Ok(()) }
+    }
+
     /// Brings up to date the attributes for a reply that nothing can overtake. Until that has
     /// arrived, announcements wait.
-    pub(crate) async fn overriding(self: &Arc<Self>, attr: Attr) -> FsResult<Attr> {
+    pub(crate) async fn overriding(self: &Arc<Self>, thread: u32, attr: Attr) -> FsResult<Attr> {
         let ino = attr.ino;
         let pin = self.pin(ino);
         if pin.is_some() && self.is_far(ino) {
@@ -145,9 +147,20 @@ impl Sizes {
         }
         let _turn = self.turn(ino).await;
         self.with(ino, |file| {
-            file.overriding_reply = true;
+            file.overriding.send(thread);
             file.watch.as_mut().map(|watch| watch.cut())
         });
-        if pin.is_some() { Ok(self.client.getattr(ino).await?.attr) } else { Ok(attr) }
+        if pin.is_none() {
+            return Ok(attr);
+        }
+        let attr = self.client.getattr(ino).await?.attr;
+        // A reply that raised the size itself would clear the cached bytes past the old one.
+        let is_low = |file: &mut File| {
+            Some(file.bounds.as_ref()?.floor() < attr.size && file.watch.as_ref()?.is_paged)
+        };
+        if self.with(ino, is_low) == Some(true) {
+            self.raise(ino, attr.size).await;
+        }
+        Ok(attr)
     }
 }

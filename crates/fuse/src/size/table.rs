@@ -170,12 +170,41 @@ impl Watch {
     }
 }
 
+/// Counts the replies that set the kernel's size whatever has overtaken them. The counts wrap.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Overriding {
+    sent: u16,
+    arrived: u16,
+    /// The thread that the last one was for.
+    thread: u32,
+}
+
+impl Overriding {
+    pub(super) fn send(&mut self, thread: u32) {
+        (self.sent, self.thread) = (self.sent.wrapping_add(1), thread);
+    }
+
+    pub(super) fn thread(self) -> u32 {
+        self.thread
+    }
+
+    pub(super) fn is_on_its_way(self) -> bool {
+        self.sent != self.arrived
+    }
+
+    /// The inode's lock has been taken since `earlier`, so the replies that had it have arrived.
+    pub(super) fn arrive(&mut self, earlier: Self) {
+        if self.sent == earlier.sent {
+            self.arrived = earlier.sent;
+        }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct File {
     /// `None` until a reply has given the kernel the inode.
     pub(super) bounds: Option<Bounds>,
-    /// A reply may be on its way that sets the size whatever has overtaken it.
-    pub(super) overriding_reply: bool,
+    pub(super) overriding: Overriding,
     /// A write has failed since the last truncate, so the kernel may have counted less than we have.
     pub(super) write_failed: bool,
     /// The bounds count a write that the kernel counts only when its whole call ends.

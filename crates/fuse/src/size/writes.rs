@@ -110,7 +110,7 @@ impl Sizes {
     pub(crate) fn writing(self: &Arc<Self>, ino: Ino, caller: Caller) -> Writing {
         let state = self.with(ino, |file| {
             // The request has the inode's lock, so the reply that had it before has arrived.
-            file.overriding_reply = false;
+            file.overriding.arrive(file.overriding);
             let watch = file.watch.as_mut()?;
             (watch.is_written, watch.last_writer) = (true, caller.pid);
             Some((file.bounds.as_ref()?.recent(), file.watch.as_ref()?.was_far()))
