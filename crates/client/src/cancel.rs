@@ -75,7 +75,7 @@ pub(crate) fn shielded<F: Future>(work: F) -> impl Future<Output = F::Output> {
     CURRENT.scope(None, work)
 }
 
-pub(crate) fn is_cancelled() -> bool {
+pub fn is_cancelled() -> bool {
     CURRENT.try_with(|own| own.as_ref().is_some_and(Cancellation::is_cancelled)).unwrap_or(false)
 }
 

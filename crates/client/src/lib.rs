@@ -61,7 +61,7 @@ use tokio::task::JoinSet;
 pub use crate::announce::SizeWatcher;
 pub use crate::attrs::Described;
 pub use crate::below::{BLOCK_BYTES, Below, Edition};
-pub use crate::cancel::{Cancellation, unless_cancelled};
+pub use crate::cancel::{Cancellation, is_cancelled, unless_cancelled};
 pub use crate::file::File;
 pub use crate::hold::{Hold, Lent};
 pub use crate::jobs::Job;
@@ -134,6 +134,8 @@ impl From<CallError> for ConnectError {
 pub trait Above: Send + Sync + 'static {
     /// The attributes have changed in a way that it cannot know of. Must not block.
     fn attr_changed(&self, ino: Ino);
+    /// As `attr_changed`, for a name that it has itself asked us to make or remove.
+    fn name_changed(&self, dir: Ino);
     /// Drops all that it has of the inode. It may write dirty data back meanwhile, by
     /// [`Client::write_back`].
     fn revoke(self: Arc<Self>, ino: Ino) -> Pin<Box<dyn Future<Output = ()> + Send>>;

@@ -185,7 +185,7 @@ impl Client {
 
     /// Sends a change, and brings the caches into line with it: the MDS recalls everyone but us.
     pub(crate) async fn change(&self, op: Op, payload: &[Bytes]) -> FsResult<Vec<Entry>> {
-        let effect = Effect::of(&op);
+        let (effect, is_simple) = (Effect::of(&op), matches!(op, Op::Make(_) | Op::Remove(_)));
         let made = if let Op::Make(make) = &op { Some(make.what.clone()) } else { None };
         let places: Vec<_> = (places(&op).into_iter())
             .map(|place| (self.table.get(place.dir), place.name.cookie(self.fs), place))
@@ -200,7 +200,7 @@ impl Client {
             let meanings = effect.meanings(&entries);
             let mut new_sibling = None;
             for (n, entry) in entries.iter().enumerate() {
-                self.absorb(entry, answer.origin, true, |node, state, accepted| {
+                let is_held = self.absorb(entry, answer.origin, true, |node, state, accepted| {
                     match made.as_ref().filter(|_| n == 0 && accepted && !replayed) {
                         Some(New::File(open)) if entry.grant == Some(Lease::Exclusive) => {
                             state.reported = *open;
@@ -228,12 +228,18 @@ impl Client {
                         }
                         state.changed_at = state.changed_at.max(entry.stamp);
                     }
+                    state.holds > 0
                 });
                 // The cache above may have had other inodes in mind than the names stood for, or
                 // be about to take in attributes that it was given before the change.
                 let is_marked = altering.iter().any(|marked| marked.0.ino == entry.attr.ino);
                 if !places.is_empty() && (n > 0 || made.is_none()) && !is_marked {
-                    self.attr_changed(entry.attr.ino);
+                    // Whoever has a hold may be about to show the attributes from before.
+                    let is_parent = is_simple && places[0].0.ino == entry.attr.ino && !is_held;
+                    match self.above.get() {
+                        Some(above) if is_parent => above.name_changed(entry.attr.ino),
+                        _ => self.attr_changed(entry.attr.ino),
+                    }
                 }
             }
             entries

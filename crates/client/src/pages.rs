@@ -27,6 +27,8 @@ const MAX_BYPASSED: usize = 1 << 14;
 pub(crate) struct Pages {
     /// Bytes that were written here, past the cache above.
     bypassed: RangeSet<u64>,
+    /// Where zeros may be the work of the cache above, and not of a store.
+    distrusted: RangeSet<u64>,
     /// What the file held when its pages were revoked.
     revoked: Extents,
     /// Under which session they were filled. A late write must not get past its eviction.
@@ -39,6 +41,7 @@ impl Pages {
     fn refill(&mut self, range: Range<u64>) {
         self.revoked.remove(range.clone());
         self.sessions.remove(range.clone());
+        self.distrusted.remove(range.clone());
         self.bypassed.remove(range);
     }
 
@@ -50,6 +53,7 @@ impl Pages {
             // What has not been filled since is still what a late write is based on.
             self.revoked.cover_with(earlier.revoked);
             self.bypassed.extend(earlier.bypassed);
+            self.distrusted.extend(earlier.distrusted);
             self.sessions.extend(earlier.sessions);
         }
     }
@@ -62,6 +66,16 @@ impl Pages {
     fn stores(&mut self, offset: u64, data: &Bytes) -> RangeSet<u64> {
         let range = offset..offset + data.len() as u64;
         let mut stores: RangeSet<u64> = self.bypassed.gaps(&range).collect();
+        for part in self.distrusted.overlapping(&range) {
+            let mut at = part.start.max(range.start);
+            let bytes = &data[(at - offset) as usize..(part.end.min(range.end) - offset) as usize];
+            for run in bytes.chunk_by(|a, b| (*a == 0) == (*b == 0)) {
+                if run[0] == 0 {
+                    stores.remove(at..at + run.len() as u64);
+                }
+                at += run.len() as u64;
+            }
+        }
         for (start, old) in self.revoked.known(range) {
             let new = data.slice((start - offset) as usize..).slice(..old.len());
             let same: Vec<_> = old.iter().zip(&new).map(|(old, new)| old == new).collect();
@@ -98,6 +112,15 @@ impl Hold {
     /// What is written under this hold is in the pages above too.
     pub fn mark_cached_above(&mut self) {
         self.through_cache = true;
+    }
+
+    pub fn is_exclusive(&self) -> bool {
+        self.lease == plait_proto::Lease::Exclusive
+    }
+
+    /// The cache above may clear these bytes, which it is being given, without any store.
+    pub fn distrust_zeros(&self, range: Range<u64>) {
+        self.node.state.lock().pages.get_or_insert_default().distrusted.insert(range);
     }
 
     /// The cache above is getting these bytes afresh, so no older write of them is on its way.
@@ -204,6 +227,15 @@ mod tests {
         old.refill(0..10);
         new.retire(second, Extents::default(), Some(old.into()));
         assert!(!new.outlived(&(0..10), second) && new.outlived(&(0..20), second));
+    }
+
+    #[test]
+    fn zeros_that_the_cache_above_may_have_made_are_no_stores() {
+        let mut pages = Pages::default();
+        pages.distrusted.insert(103..200);
+        assert_eq!(stores(&mut pages, "a\0b\0\0c\0\0"), [100..103, 105..106]);
+        pages.refill(100..200);
+        assert_eq!(stores(&mut pages, "a\0b\0\0c\0\0").pop(), Some(100..108));
     }
 
     #[test]

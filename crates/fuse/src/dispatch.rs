@@ -115,8 +115,8 @@ impl Filesystem for Dispatcher {
             req,
             reply,
             async move |fs| Ok(fs.mind_caps(fs.attr_for(thread, ino, fh).await?)),
-            |fs, reply, found| {
-                let (lifetime, attr) = fs.show(&found, Route::Getattr);
+            move |fs, reply, found| {
+                let (lifetime, attr) = fs.show(&found, Route::Getattr { thread });
                 reply.attr(&lifetime, &attr);
             },
         );
@@ -189,11 +189,11 @@ impl Filesystem for Dispatcher {
                 if set == nothing {
                     return fs
                         .sizes
-                        .overriding(caller.pid, fs.client.getattr(ino).await?.attr)
+                        .overriding(caller.pid, Some(size), fs.client.getattr(ino).await?.attr)
                         .await;
                 }
             }
-            fs.sizes.overriding(caller.pid, fs.set_attr(caller, set).await?).await
+            fs.sizes.overriding(caller.pid, size, fs.set_attr(caller, set).await?).await
         };
         self.0.serve_locked(locks, req, reply, work, |fs, reply, attr| {
             reply.attr(&Duration::ZERO, &fs.show_once(attr, Route::Setattr))
@@ -312,7 +312,7 @@ impl Filesystem for Dispatcher {
         let work = async move |fs: Arc<Fs>| {
             fs.sizes.inode_locked(ino);
             fs.sizes.leave_far(ino).await?;
-            fs.sizes.overriding(caller.pid, fs.link(caller, ino, place?).await?).await
+            fs.sizes.overriding(caller.pid, None, fs.link(caller, ino, place?).await?).await
         };
         self.0.serve_locked(locks, req, reply, work, |fs, reply, attr| {
             reply.entry(&Duration::ZERO, &fs.show_once(attr, Route::Link), GENERATION);

@@ -1,10 +1,11 @@
 //! The requests on names and attributes that take more than one client call.
 
 use std::future::ready;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 
 use fuser::Version;
-use plait_client::{Above, Described, Hold};
+use plait_client::{Above, Described, Hold, is_cancelled};
 use plait_proto::acl::{self, ACCESS_XATTR, DEFAULT_XATTR};
 use plait_proto::change::{Make, Place, Remove, Rename, RenameMode, SetAttr, SetXattr};
 use plait_proto::cluster::Space;
@@ -71,6 +72,22 @@ impl Fs {
         Ok(found)
     }
 
+    /// Runs a request that makes or removes a name. Only if the kernel is told of a success does it
+    /// expire the directory's times by itself.
+    async fn changing_name<T>(
+        &self,
+        process: Caller,
+        dir: Ino,
+        work: Pin<&mut impl Future<Output = FsResult<T>>>,
+    ) -> FsResult<T> {
+        self.kernel.heard_from(process.pid, dir);
+        let result = work.await;
+        if result.is_err() || is_cancelled() {
+            self.kernel.attr_changed(dir);
+        }
+        result
+    }
+
     async fn make_as(&self, process: Caller, make: &Make) -> FsResult<Attr> {
         let dir = [make.dir];
         let is_unchecked = make.mode & SETGID != 0 && self.kernel.abi.get() < Some(&STRIPS_SETGID);
@@ -80,7 +97,8 @@ impl Fs {
     }
 
     pub(crate) async fn make(self: &Arc<Self>, process: Caller, make: Make) -> FsResult<Attr> {
-        let attr = self.make_as(process, &make).await?;
+        let attr =
+            self.changing_name(process, make.dir, pin!(self.make_as(process, &make))).await?;
         let place = make.name.map(|name| Place { dir: make.dir, name });
         if let Some(place) = place.filter(|_| attr.dir().is_some()) {
             self.showing_directory(attr.ino, &place).await;
@@ -100,7 +118,9 @@ impl Fs {
         let dir = [remove.place.dir];
         let scope = Scope { inodes: &dir, removed: &[&remove.place] };
         let change = |caller| self.client.remove(Remove { caller, ..remove.clone() });
-        self.unless_removed(&dir, self.as_caller(process, scope, change).await).await
+        let removed =
+            self.changing_name(process, dir[0], pin!(self.as_caller(process, scope, change))).await;
+        self.unless_removed(&dir, removed).await
     }
 
     pub(crate) async fn rename(&self, process: Caller, rename: Rename) -> FsResult<()> {
@@ -132,8 +152,17 @@ impl Fs {
         make: Make,
         how: Opening,
     ) -> FsResult<(Attr, Opened)> {
+        self.changing_name(process, make.dir, pin!(self.make_or_open(process, &make, how))).await
+    }
+
+    async fn make_or_open(
+        &self,
+        process: Caller,
+        make: &Make,
+        how: Opening,
+    ) -> FsResult<(Attr, Opened)> {
         loop {
-            let error = match self.make_as(process, &make).await {
+            let error = match self.make_as(process, make).await {
                 Ok(attr) => {
                     let opened = self.open(attr.ino, how.without_truncation()).await?;
                     if self.client.own_size(attr.ino) == Some(attr.size) {

@@ -215,6 +215,7 @@ impl Fs {
         if let Some(pid) = filler {
             let may_store = || mappings::may_store(pid, self.numbering.node(file.ino()));
             self.client.reserve_pages(&hold, (offset, &parts), may_store).await?;
+            self.sizes.guard_fill(file.ino(), &hold, (offset, &parts)).await;
         }
         Ok(Read { parts, hold })
     }
@@ -243,6 +244,7 @@ impl Fs {
             self.client.hold_to_write(file, writer, drop_setid)
         };
         let mut writing = self.sizes.writing(ino, caller);
+        self.sizes.clearing(ino, None, if through_cache { offset } else { 0 });
         // The lease for a plain write comes first, since under some it cannot matter.
         let plain = match flags & libc::O_APPEND {
             0 => Some(hold_for(Writer::Plain).await?),
@@ -335,6 +337,7 @@ impl Fs {
         };
         let file = open.file()?;
         let mut writing = self.sizes.writing(file.ino(), caller);
+        self.sizes.clearing(file.ino(), None, range.end);
         let drop_setid = self.lacks_fsetid(caller, file).await?;
         self.client.allocate(file, range.clone(), how, drop_setid).await?;
         if how.zero {

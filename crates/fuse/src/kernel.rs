@@ -39,6 +39,14 @@ const LOOK_AGAIN: Duration = Duration::from_millis(1);
 /// More ranges than this are remembered as one that covers them all.
 const MAX_RANGES: usize = 32;
 
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Recipients {
+    #[default]
+    Nobody,
+    Thread(u32),
+    Unknown,
+}
+
 /// Exists while the inode has a lease, or a READ that waits for one.
 #[derive(Default)]
 struct Cached {
@@ -47,6 +55,8 @@ struct Cached {
     /// When it was last given some in a reply that may be what makes its inode, and for which
     /// thread. An invalidation that comes before that finds nothing, and so does not stop them.
     newborn: Option<(Instant, u32)>,
+    /// Who was given attributes to keep in a reply that may not have arrived yet.
+    awaited_by: Recipients,
     names: Option<Box<Shown>>,
     pages: RangeSet<u64>,
     /// Counts additions to `pages`.
@@ -122,7 +132,7 @@ impl Kernel {
     /// is dropped.
     pub(crate) fn attr_lifetime(&self, described: &Described, route: Route) -> Duration {
         let is_ordered = match route {
-            Route::Getattr => self.abi.get() >= Some(&ORDERS_GETATTR),
+            Route::Getattr { .. } => self.abi.get() >= Some(&ORDERS_GETATTR),
             Route::Lookup { .. } => self.abi.get() >= Some(&ORDERS_LOOKUP),
             Route::Probe | Route::Create | Route::Setattr | Route::Link => false,
         };
@@ -132,10 +142,22 @@ impl Kernel {
         let mut shard = self.shard(described.attr.ino);
         let cached = shard.entry(described.attr.ino).or_default();
         cached.attrs = true;
+        if let Route::Lookup { thread } | Route::Getattr { thread } = route {
+            let only = Recipients::Thread(thread);
+            let is_only = thread != 0 && [Recipients::Nobody, only].contains(&cached.awaited_by);
+            cached.awaited_by = if is_only { only } else { Recipients::Unknown };
+        }
         if let Route::Lookup { thread } = route {
             cached.newborn = Some((Instant::now(), thread));
         }
         *lifetime
+    }
+
+    /// The thread has made another request, so it has taken in its earlier replies about `dir`.
+    pub(crate) fn heard_from(&self, thread: u32, dir: Ino) {
+        let mut shard = self.shard(dir);
+        let own = shard.get_mut(&dir).filter(|it| it.awaited_by == Recipients::Thread(thread));
+        own.into_iter().for_each(|cached| cached.awaited_by = Recipients::Nobody);
     }
 
     /// The kernel keeps an ACL whatever the attributes' lifetime, so a recall must drop it. The
@@ -310,6 +332,16 @@ impl Above for Kernel {
             && let Some(cached) = self.shard(ino).get_mut(&ino)
         {
             cached.newborn.take_if(|given| Some(*given) == newborn);
+        }
+    }
+
+    /// The kernel expires the directory's times by itself, but would take a reply that is on its way.
+    /// A notice would expire its mode too, and so cost the next call a GETATTR.
+    fn name_changed(&self, dir: Ino) {
+        let take = |cached: &mut Cached| std::mem::take(&mut cached.awaited_by);
+        let awaited_by = self.shard(dir).get_mut(&dir).map(take);
+        if awaited_by.is_some_and(|it| it != Recipients::Nobody) {
+            self.attr_changed(dir);
         }
     }
 

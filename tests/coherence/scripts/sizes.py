@@ -174,6 +174,45 @@ def stores_into_a_growing_file_leave_no_zeros(a: Path, b: Path) -> None:
 
 
 @case
+def a_write_past_the_end_clears_nothing_that_another_node_has_put_there(a: Path, b: Path) -> None:
+    """In each round one node skips half of a page, which the other fills at the same time."""
+    rounds, shared = TURNS // 2, shared_numbers(2)
+
+    def in_step(me: int, step: Callable[[int], object]) -> None:
+        for turn in range(rounds):
+            step(turn * PAGE)
+            shared[me] = turn + 1
+            while shared[1 - me] <= turn:
+                os.sched_yield()
+
+    def fill() -> None:
+        fd = rw(a / "f")
+        in_step(0, lambda at: os.pwrite(fd, b"x" * 2000, at + 100))
+
+    def skip() -> None:
+        fd = rw(b / "f")
+        in_step(1, lambda at: os.pwrite(fd, b"x" * (PAGE - 2000), at + 2100))
+
+    def store() -> None:
+        start = map_ahead(rw(b / "f"), mmap.PROT_WRITE, mmap.MAP_SHARED)
+        while (turn := min(shared[0], shared[1])) < rounds:
+            ctypes.memmove(start + turn * PAGE, b"x", 1)
+
+    (a / "f").write_bytes(b"x" * 100)
+    together(fill, skip, store)
+    expect((a / "f").read_bytes().count(0), 0, "zeros stored")
+
+
+@case
+def a_truncate_reveals_no_store_past_the_end(a: Path, b: Path) -> None:
+    fd = rw(a / "f")
+    os.write(fd, b"x" * 100)
+    ctypes.memmove(map_ahead(fd, mmap.PROT_WRITE, mmap.MAP_SHARED) + 200, b"!", 1)
+    os.ftruncate(fd, 2 * PAGE)
+    expect((b / "f").read_bytes()[100:], bytes(2 * PAGE - 100), "the new part")
+
+
+@case
 def a_copy_within_a_file_stops_at_its_end(a: Path, b: Path) -> None:
     for name, _, other, size in histories(a, b):
         expect(os.copy_file_range(other, other, 5000, size - 50, size + 6000), 50, name)

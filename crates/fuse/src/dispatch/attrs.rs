@@ -23,7 +23,7 @@ impl Fs {
             Route::Lookup { .. } | Route::Probe | Route::Create | Route::Link => {
                 residents.give_attr(&found.attr)
             }
-            Route::Getattr => residents.show(&found.attr),
+            Route::Getattr { .. } => residents.show(&found.attr),
             Route::Setattr => residents.show_set(&found.attr),
         }
         let shown = self.sizes.show(&found.attr, route);
@@ -79,7 +79,7 @@ impl Fs {
                             if wants_lock { Route::Lookup { thread } } else { Route::Probe };
                         let attr = fs.show_once(found.attr, route);
                         reply.entry(&Duration::ZERO, &attr, GENERATION);
-                        fs.sizes.probes.answered(thread);
+                        fs.sizes.probes.answered(thread, attr.size);
                     }
                     Err(error) => reply.fail(&error),
                 }

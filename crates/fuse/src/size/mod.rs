@@ -22,6 +22,7 @@
 
 mod blocking;
 mod bounds;
+mod clearing;
 pub(crate) mod probe;
 mod replies;
 mod table;
@@ -133,6 +134,10 @@ impl Sizes {
         Some(self.with_watch(ino, |watch| watch.turn())?.lock_owned().await)
     }
 
+    async fn waiting_turn(&self, ino: Ino) -> Option<OwnedMutexGuard<()>> {
+        Some(self.with_watch(ino, |watch| watch.waiting_turn.clone())?.lock_owned().await)
+    }
+
     /// Comes before the client opens the file, so that no announcement is missed.
     pub(crate) fn watch(self: &Arc<Self>, ino: Ino, need: Need) -> Watching {
         let mut shard = self.files.lock(ino.0);
@@ -225,16 +230,17 @@ impl Sizes {
 
     /// Raises the kernel to a size that the file had when it had been cut `cuts` times.
     async fn raise_if_low(self: &Arc<Self>, ino: Ino, size: u64, cuts: u32) {
-        if !self.await_overriding(ino).await {
-            self.with_bounds(ino, |bounds| bounds.offered(0));
-            self.correct_later(ino);
-        }
+        let is_overridable = !self.await_overriding(ino).await;
         let _turn = self.turn(ino).await;
         let is_low = |file: &mut File| Some(file.may_lag || file.bounds.as_ref()?.floor() < size);
         if self.with(ino, is_low) == Some(true)
             && self.with_watch(ino, |watch| watch.cuts()) == Some(cuts)
         {
             self.raise_unless_cut(ino, size).await;
+        }
+        if is_overridable {
+            self.with_bounds(ino, |bounds| bounds.offered(0));
+            self.correct_later(ino);
         }
     }
 
@@ -258,6 +264,9 @@ impl Sizes {
             && self.with_bounds(ino, |bounds| bounds.floor() < size) == Some(true)
         {
             Box::pin(self.raise_if_low(ino, size, cuts)).await;
+        } else if self.with_watch(ino, |watch| watch.is_changing()) == Some(true) {
+            // A probe that is under way may turn out to be blocked.
+            drop(self.turn(ino).await);
         }
     }
 
@@ -335,20 +344,26 @@ impl Sizes {
     async fn try_to_lower(&self, ino: Ino) -> FsResult<bool> {
         self.with_bounds(ino, Bounds::lowering);
         let look = self.probes.look(ino).await;
-        let size = self.client.getattr(ino).await?.attr.size;
+        let mut seen = 0;
         match look {
-            Look::Saw(seen) if seen > size => return Ok(false),
+            Look::Saw(size) => seen = size,
             // If the file cannot be reached, replies are all that we have.
-            Look::Saw(_) | Look::Unreachable => {}
-            Look::Taken(probe) => {
+            Look::Unreachable => {}
+            Look::Taken(probe, shown) => {
                 // The page may be filled from a longer file before the probe clears it.
+                let blocked = self.with_watch(ino, |watch| watch.probe_blocked(shown));
                 let kernel = self.kernel.clone();
                 let repair = plait_host::spawn(async move {
                     probe.end().await;
+                    drop(blocked);
                     kernel.bypassing(ino, 0..MAX_FILE_BYTES).await;
                 });
                 self.with_watch(ino, |watch| watch.blocked_probe = Some(repair));
             }
+        }
+        let size = self.client.getattr(ino).await?.attr.size;
+        if seen > size {
+            return Ok(false);
         }
         self.with_bounds(ino, |bounds| bounds.lowered(size));
         Ok(true)
@@ -390,15 +405,21 @@ impl Sizes {
     fn correct_later(self: &Arc<Self>, ino: Ino) {
         self.with_watch(ino, |watch| watch.needs_correction = true);
         self.start_locked(ino, async move |sizes, lock| {
-            sizes.with_watch(ino, |watch| watch.needs_correction = false);
+            let cleared = sizes.with_watch(ino, |watch| {
+                watch.needs_correction = false;
+                std::mem::take(&mut watch.cleared)
+            });
+            sizes.no_call_clears(ino);
             let mut correction = pin!(sizes.make_exact(ino));
             // No signal ends a wait for the inode's lock, so it must not be held through an outage.
             if timeout(LOWERING_TIMEOUT, &mut correction).await.is_ok() {
                 sizes.with_bounds(ino, Bounds::unlocking);
+                drop(lock);
             } else {
                 drop(lock);
                 drop(correction.await);
             }
+            sizes.kernel.bypassing(ino, cleared.unwrap_or_default()).await;
         });
     }
 
@@ -445,8 +466,13 @@ impl Sizes {
     /// Comes before a change to the kernel's size. A reply that undid the change would clear the
     /// pages past its own size. False if such a reply may still be on its way.
     async fn await_overriding(&self, ino: Ino) -> bool {
-        let sent = self.with(ino, |file| Some(file.overriding));
-        let Some(sent) = sent.filter(|sent| sent.is_on_its_way()) else { return true };
+        let on_its_way =
+            || self.with(ino, |file| Some(file.overriding).filter(|it| it.is_on_its_way()));
+        if on_its_way().is_none() {
+            return true;
+        }
+        let _turn = self.waiting_turn(ino).await;
+        let Some(sent) = on_its_way() else { return true };
         let lock = timeout(OVERRIDING_REPLY_TIMEOUT, self.probes.lock(ino)).await;
         let has_arrived = matches!(lock, Ok(Some(_)));
         drop(lock);

@@ -7,7 +7,6 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, SystemTime};
 
 use fuser::{Errno, FileAttr, FileType, INodeNo, ReplyLseek};
@@ -26,7 +25,7 @@ pub(crate) const DIRECTORY_LIFETIME: Duration = Duration::from_secs(1 << 30);
 /// Each probe takes two threads until it ends.
 const MAX_LOOKS: usize = 32;
 /// A probe for the inode's lock can wait as long as a write does.
-const MAX_LOCKERS: usize = 16;
+const MAX_LOCKERS: usize = 64;
 
 /// The attributes by which the kernel decides what a caller may do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,14 +68,15 @@ pub(super) enum Look {
     Saw(u64),
     /// The kernel has taken the size of the probe's reply, and waits for a locked page. Once that is
     /// free, it clears whatever the page holds past that size.
-    Taken(Blocking<Option<Statx>>),
+    Taken(Blocking<Option<Statx>>, u64),
     /// The mount is no longer at its path, or the path is locked.
     Unreachable,
 }
 
 struct Probe {
     ino: Ino,
-    answered: AtomicBool,
+    /// The size in the reply to its lookup.
+    answered: Mutex<Option<u64>>,
     identity: Mutex<Option<Identity>>,
     locked: Mutex<Option<oneshot::Sender<InodeLock>>>,
 }
@@ -163,8 +163,8 @@ impl Probes {
     }
 
     /// The thread's lookup has had its reply.
-    pub(crate) fn answered(&self, thread: u32) {
-        self.of_thread(thread).inspect(|probe| probe.answered.store(true, SeqCst));
+    pub(crate) fn answered(&self, thread: u32, size: u64) {
+        self.of_thread(thread).inspect(|probe| *probe.answered.lock() = Some(size));
     }
 
     /// Takes the request if it is a probe's, for which the kernel now holds the inode's lock.
@@ -208,9 +208,9 @@ impl Probes {
         let Ok(permit) = self.looks.clone().acquire_owned().await else { return Look::Unreachable };
         let probe = Probe::new(ino, None);
         let call = self.start(&probe, permit, |_, path| as_the_kernel_has_it(CWD, path));
-        match call.until_blocked(|| probe.answered.load(SeqCst)).await {
+        match call.until_blocked(|| probe.answered.lock().is_some()).await {
             Outcome::Returned(Some(stat)) => Look::Saw(stat.stx_size),
-            Outcome::Blocked(call) => Look::Taken(call),
+            Outcome::Blocked(call) => Look::Taken(call, probe.answered.lock().unwrap_or(0)),
             Outcome::Returned(None) | Outcome::Unknown => Look::Unreachable,
         }
     }

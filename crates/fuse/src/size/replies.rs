@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use plait_client::Described;
-use plait_proto::{Attr, FsResult, Ino};
+use plait_proto::{Attr, FsResult, Ino, MAX_FILE_BYTES};
 
 use super::bounds::Bounds;
 use super::table::{File, Watch};
@@ -13,7 +13,7 @@ use super::{FAR, Sizes};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Route {
     /// `stat` shows them, even if the kernel does not keep them.
-    Getattr,
+    Getattr { thread: u32 },
     /// They come with a name, from a thread's lookup or listing.
     Lookup { thread: u32 },
     /// They answer the lookup of a [probe](super::probe).
@@ -43,7 +43,7 @@ fn could_clear_data(file: &File, attr: &Attr) -> bool {
 fn must_be_dropped(file: &File, attr: &Attr, route: Route) -> bool {
     let Some(watch) = &file.watch else { return false };
     match route {
-        Route::Getattr => {
+        Route::Getattr { .. } => {
             !watch.shows_real_size() || (watch.is_paged && could_clear_data(file, attr))
         }
         Route::Lookup { .. } => watch.shows_real_size() && could_clear_data(file, attr),
@@ -58,7 +58,7 @@ impl Sizes {
         if attr.file().is_none() {
             return Shown { size, is_lasting: true };
         }
-        let is_new = route != Route::Getattr && self.kernel.residents.is_new(ino);
+        let is_new = !matches!(route, Route::Getattr { .. }) && self.kernel.residents.is_new(ino);
         let mut shard = self.files.lock(ino.0);
         let file = shard.entry(ino).or_default();
         let mut is_lasting = true;
@@ -138,8 +138,13 @@ impl Sizes {
     }
 
     /// Brings up to date the attributes for a reply that nothing can overtake. Until that has
-    /// arrived, announcements wait.
-    pub(crate) async fn overriding(self: &Arc<Self>, thread: u32, attr: Attr) -> FsResult<Attr> {
+    /// arrived, announcements wait. `new_size` is that of a truncate.
+    pub(crate) async fn overriding(
+        self: &Arc<Self>,
+        thread: u32,
+        new_size: Option<u64>,
+        attr: Attr,
+    ) -> FsResult<Attr> {
         let ino = attr.ino;
         let pin = self.pin(ino);
         if pin.is_some() && self.is_far(ino) {
@@ -154,6 +159,11 @@ impl Sizes {
             return Ok(attr);
         }
         let attr = self.client.getattr(ino).await?.attr;
+        if new_size == Some(attr.size) {
+            // The kernel must clear what was stored past the old end.
+            self.clearing(ino, new_size, MAX_FILE_BYTES);
+            return Ok(attr);
+        }
         // A reply that raised the size itself would clear the cached bytes past the old one.
         let is_low = |file: &mut File| {
             Some(file.bounds.as_ref()?.floor() < attr.size && file.watch.as_ref()?.is_paged)

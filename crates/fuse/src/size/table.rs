@@ -1,6 +1,7 @@
 //! For each file that the kernel has: what size it may have, and how that is kept right. No I/O.
 
-use std::sync::Arc;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
 
 use plait_proto::Attr;
 
@@ -55,6 +56,14 @@ pub(super) struct Watch {
     pub(super) is_paged: bool,
     /// Resolves when the last probe that was blocked has ended.
     pub(super) blocked_probe: Option<tokio::task::JoinHandle<()>>,
+    /// The size that the blocked probes have given the kernel. Each probe's repair keeps its own.
+    blocked_sizes: Vec<Weak<u64>>,
+    /// See [`clearing`](super::clearing): what the last call to have the inode's lock may clear, and
+    /// what must be dropped because a call may have cleared it.
+    pub(super) clears: Range<u64>,
+    pub(super) cleared: Range<u64>,
+    /// Taken to wait for the inode's lock, so that a file which is stuck costs few probes.
+    pub(super) waiting_turn: Arc<tokio::sync::Mutex<()>>,
     /// The greatest size announced since the last cut.
     announced: u64,
     /// Counts the cuts. A size that was read before one must not be used after it.
@@ -85,6 +94,23 @@ impl Watch {
 
     pub(super) fn turn(&self) -> Arc<tokio::sync::Mutex<()>> {
         self.turn.clone()
+    }
+
+    /// A probe may clear pages past `size` for as long as the result is kept.
+    pub(super) fn probe_blocked(&mut self, size: u64) -> Arc<u64> {
+        let size = Arc::new(size);
+        self.blocked_sizes.retain(|size| size.strong_count() > 0);
+        self.blocked_sizes.push(Arc::downgrade(&size));
+        size
+    }
+
+    pub(super) fn probe_clears_from(&self) -> Option<u64> {
+        self.blocked_sizes.iter().filter_map(Weak::upgrade).map(|size| *size).min()
+    }
+
+    /// Whether someone has the turn.
+    pub(super) fn is_changing(&self) -> bool {
+        self.turn.try_lock().is_err()
     }
 
     pub(super) fn shows_real_size(&self) -> bool {

@@ -1,0 +1,108 @@
+//! Keeps the zeros that the kernel puts in a cached page from being written over real data.
+//!
+//! A cached write past the end, a `fallocate`, a truncate and a [probe](super::probe) each clear the cached
+//! bytes past a size that they took earlier. Another node may have put data there since, and the
+//! page may have been filled with it. So before such a fill we make sure that no call is about to
+//! clear it, by taking the inode's lock. If that stays taken, the fill goes ahead, because the call
+//! may be waiting for this very page. Zeros that come back from there are then left out, and the
+//! page is dropped when the call has ended.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use plait_client::Hold;
+use plait_proto::{Ino, MAX_FILE_BYTES};
+use tokio::time::timeout;
+
+use super::table::File;
+use super::{OVERRIDING_REPLY_TIMEOUT, Sizes};
+
+fn hull(one: Range<u64>, other: &Range<u64>) -> Range<u64> {
+    match (one.is_empty(), other.is_empty()) {
+        (true, _) => other.clone(),
+        (_, true) => one,
+        _ => one.start.min(other.start)..one.end.max(other.end),
+    }
+}
+
+/// The part of `range` that a fill from `offset` covers, unless it has only zeros there.
+fn data_within(range: Range<u64>, (offset, parts): (u64, &[Bytes])) -> Option<Range<u64>> {
+    let (mut at, mut has_data) = (offset, false);
+    for part in parts {
+        let within = |edge: u64| edge.saturating_sub(at).min(part.len() as u64) as usize;
+        let bytes = part.get(within(range.start)..within(range.end)).unwrap_or_default();
+        has_data |= bytes.iter().any(|byte| *byte != 0);
+        at += part.len() as u64;
+    }
+    has_data.then(|| range.start.max(offset)..range.end.min(at))
+}
+
+/// What the call that has the inode's lock may clear, whether or not its request has come.
+fn exposed(file: &mut File) -> Option<Range<u64>> {
+    let bounds = file.bounds.as_ref()?;
+    Some(hull(*bounds.recent().start()..bounds.ceiling(), &file.watch.as_ref()?.clears))
+}
+
+impl Sizes {
+    /// The call that has the inode's lock may clear from the size that it found, or from `start` if
+    /// that is less, up to `end`.
+    pub(crate) fn clearing(&self, ino: Ino, start: Option<u64>, end: u64) {
+        self.with(ino, |file| {
+            let found = *file.bounds.as_ref()?.recent().start();
+            file.watch.as_mut()?.clears = start.map_or(found, |start| start.min(found))..end;
+            Some(())
+        });
+    }
+
+    /// Comes just before the reply that fills pages with `fill`.
+    pub(crate) async fn guard_fill(self: &Arc<Self>, ino: Ino, hold: &Hold, fill: (u64, &[Bytes])) {
+        let probed = self.with(ino, |file| file.watch.as_ref()?.probe_clears_from());
+        if let Some(range) = probed.and_then(|size| data_within(size..MAX_FILE_BYTES, fill)) {
+            // The probe's own repair drops the page.
+            hold.distrust_zeros(range);
+        }
+        let at_risk = || data_within(self.with(ino, exposed)?, fill);
+        if !hold.is_exclusive() || at_risk().is_none() {
+            return;
+        }
+        Box::pin(async {
+            let _turn = self.waiting_turn(ino).await;
+            let Some(range) = at_risk() else { return };
+            // A file that is known to be stuck needs no further probe.
+            if self.with_watch(ino, |watch| watch.cleared.is_empty()) == Some(true) {
+                match timeout(OVERRIDING_REPLY_TIMEOUT, self.probes.lock(ino)).await {
+                    Ok(Some(_lock)) => return self.no_call_clears(ino),
+                    Ok(None) => return,
+                    Err(_) => {}
+                }
+            }
+            hold.distrust_zeros(range.clone());
+            self.with_watch(ino, |watch| watch.cleared = hull(range, &watch.cleared));
+            self.correct_later(ino);
+        })
+        .await;
+    }
+
+    /// A probe has the inode's lock.
+    pub(super) fn no_call_clears(&self, ino: Ino) {
+        self.with(ino, |file| {
+            file.watch.as_mut()?.clears = 0..0;
+            file.bounds.as_mut().map(super::bounds::Bounds::unlocking)
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_data_is_at_risk() {
+        let parts = [Bytes::from_static(b"ab\0\0"), Bytes::from_static(b"\0\0cd")];
+        assert_eq!(data_within(102..106, (100, &parts)), None);
+        assert_eq!(data_within(103..200, (100, &parts)), Some(103..108));
+        assert_eq!(data_within(0..101, (100, &parts)), Some(100..101));
+        assert_eq!(data_within(108..200, (100, &parts)), None);
+    }
+}
