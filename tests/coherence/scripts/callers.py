@@ -3,6 +3,7 @@
 The cases on queued changes need a third mount, and the cluster of $PLAIT_CONFIG.
 """
 
+import contextlib
 import ctypes
 import errno
 import os
@@ -10,6 +11,7 @@ import struct
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from cases import (
@@ -29,6 +31,7 @@ from cases import (
     refused,
     ro,
     rw,
+    together,
 )
 from meter import Meter, cluster, stopped
 from permissions import ACCESS, CHANGES, acl, change, mode
@@ -278,6 +281,19 @@ def queued_changes_meet_the_new_mode(a: Path, b: Path) -> None:
     for name, job in jobs:
         lose_to_chmod(meter, a, b, name, job)
     expect((os.listdir(b / "d"), (b / "f").stat().st_size), (["f"], 0), "names and size")
+
+
+@case
+def racing_creates_in_a_sticky_directory_succeed_or_are_denied(a: Path, b: Path) -> None:
+    def use(user: int, path: Path) -> None:
+        with acting_as(user):
+            for _ in range(1000):
+                with contextlib.suppress(PermissionError):
+                    os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
+                    path.unlink()
+
+    a.chmod(0o1777)
+    together(partial(use, ALICE, a / "f"), partial(use, BOB, b / "f"))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,10 @@
 """Modes, owners, ACLs and set-id bits bind on both mounts at once. Needs root."""
 
-import contextlib
 import errno
 import os
 import stat
 import struct
 import sys
-from functools import partial
 from pathlib import Path
 
 from cases import (
@@ -22,7 +20,6 @@ from cases import (
     refused,
     ro,
     rw,
-    together,
 )
 
 ACCESS, DEFAULT = "system.posix_acl_access", "system.posix_acl_default"
@@ -161,19 +158,6 @@ def sticky_directories(a: Path, b: Path) -> None:
     with acting_as(BOB):
         (b / "hers").unlink()
     expect(os.listdir(a), [], "listing")
-
-
-@case
-def racing_creates_in_a_sticky_directory_succeed_or_are_denied(a: Path, b: Path) -> None:
-    def use(user: int, path: Path) -> None:
-        with acting_as(user):
-            for _ in range(1000):
-                with contextlib.suppress(PermissionError):
-                    os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
-                    path.unlink()
-
-    a.chmod(0o1777)
-    together(partial(use, ALICE, a / "f"), partial(use, BOB, b / "f"))
 
 
 def change(how: str, path: Path, fd: int) -> None:
