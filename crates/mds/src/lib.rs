@@ -225,7 +225,7 @@ fn load(
     let root = records::legible(tables.store.read::<Inode>(&Ino::ROOT))?.flatten();
     let root_plan = root.and_then(|root| root.attr.dir()?.default_layout.clone());
     let room = Room::default();
-    room.set(disk.space().map_err(StoreError::from)?);
+    room.set(disk.space().map_err(StoreError::from)?, tables.store.unflushed_bytes());
     let now = Instant::now();
     let sessions = noting_trouble(&*disk, Sessions::load(&tables, now).map_err(Error::from))?;
     let targets = noting_trouble(&*disk, Targets::load(&tables, now).map_err(Error::from))?;

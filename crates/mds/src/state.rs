@@ -42,6 +42,8 @@ use crate::targets::Targets;
 /// Below this much room, or a quarter of its disk, the MDS takes nothing new. Deleting writes
 /// to the store too, and the engine needs room to flush and compact.
 const RESERVE_BYTES: u64 = 512 << 20;
+/// More than the store writes in one flush.
+const FLUSH_BYTES: u64 = 16 << 20;
 /// Calls to more clients than this are spread over the threads.
 const MAX_INLINE_CALLS: usize = 8;
 
@@ -106,9 +108,14 @@ pub(crate) struct Room {
 }
 
 impl Room {
-    pub(crate) fn set(&self, space: Space) {
+    /// The store's flushes can lag, and must not take the room that deleting needs.
+    pub(crate) fn set(&self, space: Space, unflushed_bytes: u64) {
         *self.space.lock() = space;
-        self.full.store(space.available_bytes < RESERVE_BYTES.min(space.total_bytes / 4), Relaxed);
+        let left = space.available_bytes.saturating_sub(unflushed_bytes);
+        let reserve = RESERVE_BYTES.min(space.total_bytes / 4);
+        // A flush counts twice while it lasts, and its end must not pass for new room.
+        let margin = if self.full.load(Relaxed) { FLUSH_BYTES.min(reserve * 3 / 4) } else { 0 };
+        self.full.store(left < reserve + margin, Relaxed);
     }
 
     pub(crate) fn space(&self) -> Space {

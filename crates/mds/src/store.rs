@@ -169,6 +169,11 @@ pub trait Engine: Send + Sync + 'static {
         false
     }
 
+    /// The bytes that it has taken in, and will write to its disk once more.
+    fn unflushed_bytes(&self) -> u64 {
+        0
+    }
+
     /// Gives the disk back what deleted records take, as far as there is room to do so.
     fn shrink(&self) -> StoreResult<()> {
         Ok(())
@@ -237,6 +242,10 @@ impl Store {
 
     pub(crate) fn lacks_writes(&self) -> bool {
         self.engine.lacks_writes()
+    }
+
+    pub(crate) fn unflushed_bytes(&self) -> u64 {
+        self.engine.unflushed_bytes()
     }
 
     pub(crate) fn shrink(&self) -> StoreResult<()> {

@@ -121,8 +121,9 @@ pub(crate) async fn keep_watch(mds: Arc<Mds>) {
     loop {
         sleep(TICK).await;
         let measured = mds.clone();
-        if let Ok(Ok(space)) = plait_host::offload(move || measured.disk.space()).await {
-            mds.room.set(space);
+        let measure = move || (measured.tables.store.unflushed_bytes(), measured.disk.space());
+        if let Ok((unflushed_bytes, Ok(space))) = plait_host::offload(measure).await {
+            mds.room.set(space, unflushed_bytes);
         }
         mds.targets.write().survey(Instant::now());
         mds.polls.prune();

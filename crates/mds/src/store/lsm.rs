@@ -28,8 +28,10 @@ const MEMTABLE_BYTES: u64 = 8 << 20;
 /// On any number of cores: with fewer, the first spins for as long as the others are compacting.
 const WORKERS: usize = 4;
 
-/// A smaller table is not worth shrinking, and one is shrunk only with this much room to spare.
+/// A smaller table is not worth shrinking.
 const SHRINK_BYTES: u64 = 1 << 20;
+/// A table is shrunk only with this much room to spare.
+const SPARE_BYTES: u64 = 128 << 10;
 /// What a record takes in a table beyond its key and value, generously.
 const RECORD_OVERHEAD_BYTES: u64 = 32;
 /// A flush that has failed never ends.
@@ -195,12 +197,19 @@ impl Lsm {
         Ok(synced.witness.write_all_at(&count, 0)?)
     }
 
+    pub(super) fn unflushed_bytes(&self) -> u64 {
+        self.db.write_buffer_size()
+    }
+
     /// The engine drops deleted records only as new ones push them down, and a full disk gets no
     /// new ones. It can only rewrite a table whole, so what is left of one must fit beside it.
     pub(super) fn shrink(&self) -> StoreResult<()> {
         for table in &self.tables {
             let room = self.ballast.lock().measure()?.0 / 2;
-            if room.min(table.disk_space()) > SHRINK_BYTES && fits(table, room - SHRINK_BYTES)? {
+            if table.disk_space() > SHRINK_BYTES
+                && room > SPARE_BYTES
+                && fits(table, room - SPARE_BYTES)?
+            {
                 flush(table)?;
                 table.major_compact()?;
                 // The old files go at the next flush of anything.

@@ -134,6 +134,10 @@ impl Engine for Mending {
         self.call(Lsm::shrink)
     }
 
+    fn unflushed_bytes(&self) -> u64 {
+        self.once(|lsm| Ok(lsm.unflushed_bytes())).1.unwrap_or(0)
+    }
+
     fn lacks_writes(&self) -> bool {
         self.once(|lsm| Ok(lsm.lacks_writes)).1.unwrap_or(true)
     }
