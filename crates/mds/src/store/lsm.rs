@@ -204,13 +204,21 @@ impl Lsm {
     /// The engine drops deleted records only as new ones push them down, and a full disk gets no
     /// new ones. It can only rewrite a table whole, so what is left of one must fit beside it.
     pub(super) fn shrink(&self) -> StoreResult<()> {
+        let available = || StoreResult::Ok(self.ballast.lock().measure()?.0);
         for table in &self.tables {
-            let room = self.ballast.lock().measure()?.0 / 2;
+            // Unflushed bytes count against the room, and are fewer on the disk. But a flush that
+            // does not fit halts the engine.
+            let unflushed = table.tree.active_memtable().size();
+            let is_large = table.disk_space() > SHRINK_BYTES || unflushed > SPARE_BYTES;
+            if !is_large || unflushed + SPARE_BYTES > available()? {
+                continue;
+            }
+            flush(table)?;
+            let room = available()? / 2;
             if table.disk_space() > SHRINK_BYTES
                 && room > SPARE_BYTES
                 && fits(table, room - SPARE_BYTES)?
             {
-                flush(table)?;
                 table.major_compact()?;
                 // The old files go at the next flush of anything.
                 let server = self.table(Table::Server);
@@ -287,6 +295,18 @@ mod tests {
             std::thread::sleep(std::time::Duration::from_millis(10));
         }
         assert_eq!(lsm.db.journal_count(), 1);
+    }
+
+    #[test]
+    fn a_shrink_leaves_little_unflushed() {
+        let dir = tempfile::tempdir().unwrap();
+        let lsm = Lsm::create(dir.path(), 1 << 20).unwrap();
+        for n in 0..20_000_u32 {
+            lsm.append(&vec![(Table::Names, n.to_be_bytes().into(), None)]).unwrap();
+        }
+        assert!(lsm.unflushed_bytes() > SPARE_BYTES);
+        lsm.shrink().unwrap();
+        assert!(lsm.table(Table::Names).tree.active_memtable().is_empty());
     }
 
     #[test]
