@@ -125,6 +125,9 @@ impl Fs {
         let is_exact =
             cached || how.has(libc::O_APPEND) || !how.writes() || has_size_limit(how.thread);
         let watching = self.sizes.watch(ino, if is_exact { Need::Exact } else { Need::AtLeast });
+        if cached && how.writes() {
+            watching.writes_through_cache();
+        }
         let file = self.client.open_for(ino, how.usage()).await?;
         if cached && !how.has(libc::O_NOATIME) {
             // Its reads may never reach us.
@@ -198,8 +201,8 @@ impl Fs {
         let file = open.file()?;
         let range = offset..offset + u64::from(length);
         let fills_pages = filler.is_some();
-        let _parked = fills_pages.then(|| {
-            self.sizes.paging(file.ino());
+        let _parked = filler.map(|thread| {
+            self.sizes.paging(file.ino(), thread);
             self.kernel.park(file.ino(), range.clone())
         });
         let hold = self.client.hold_to_read(file, fills_pages).await?;
@@ -244,7 +247,11 @@ impl Fs {
             self.client.hold_to_write(file, writer, drop_setid)
         };
         let mut writing = self.sizes.writing(ino, caller);
-        self.sizes.clearing(ino, None, if through_cache { offset } else { 0 });
+        let cleared = self.sizes.cleared_before_write(ino, through_cache);
+        if let Some(cleared) = cleared.clone() {
+            let dropped = Box::pin(self.kernel.bypassing(ino, cleared));
+            drop(tokio::time::timeout(LOCKED_PAGE_PATIENCE, dropped).await);
+        }
         // The lease for a plain write comes first, since under some it cannot matter.
         let plain = match flags & libc::O_APPEND {
             0 => Some(hold_for(Writer::Plain).await?),
@@ -268,9 +275,11 @@ impl Fs {
                 }
             },
         };
-        // The kernel puts an append in its pages where it believes the end to be.
+        // The kernel puts an append in its pages where it believes the end to be, and a page that
+        // was just dropped may have been filled again without this write.
+        let is_misplaced = append || cleared.is_some();
         let bypasses =
-            !through_cache || self.kernel.writing_through(ino, span(offset), &hold) || append;
+            !through_cache || self.kernel.writing_through(ino, span(offset), &hold) || is_misplaced;
         if !bypasses {
             hold.mark_cached_above();
         }
@@ -337,14 +346,13 @@ impl Fs {
         };
         let file = open.file()?;
         let mut writing = self.sizes.writing(file.ino(), caller);
-        self.sizes.clearing(file.ino(), None, range.end);
         let drop_setid = self.lacks_fsetid(caller, file).await?;
         self.client.allocate(file, range.clone(), how, drop_setid).await?;
         if how.zero {
             self.kernel.bypassing(file.ino(), range.clone()).await;
         }
         if how.extend {
-            writing.reached(range.end, range.end).await?;
+            writing.allocated(range.end).await?;
         }
         Ok(writing)
     }

@@ -204,12 +204,83 @@ def a_write_past_the_end_clears_nothing_that_another_node_has_put_there(a: Path,
 
 
 @case
-def a_truncate_reveals_no_store_past_the_end(a: Path, b: Path) -> None:
-    fd = rw(a / "f")
-    os.write(fd, b"x" * 100)
-    ctypes.memmove(map_ahead(fd, mmap.PROT_WRITE, mmap.MAP_SHARED) + 200, b"!", 1)
-    os.ftruncate(fd, 2 * PAGE)
-    expect((b / "f").read_bytes()[100:], bytes(2 * PAGE - 100), "the new part")
+def stores_beside_long_writes_on_one_node_leave_no_zeros(a: Path, b: Path) -> None:
+    """The kernel counts a write only when its call ends, and a close writes pages back."""
+    shared, length = shared_numbers(2), 2 * MIB + 1000
+
+    def write() -> None:
+        fd = rw(a / "f")
+        for _ in range(TURNS // 10):
+            shared[0] += os.write(fd, b"x" * length)
+        shared[1] = 1
+
+    def store() -> None:
+        fd = rw(a / "f")
+        start = map_ahead(fd, mmap.PROT_WRITE, mmap.MAP_SHARED)
+        while not shared[1]:
+            if end := shared[0]:
+                ctypes.memmove(start + end - 1, b"x", 1)
+                os.close(os.dup(fd))
+
+    together(write, store, store)
+    expect((b / "f").read_bytes().count(0), 0, "zeros stored")
+
+
+@case
+def zeros_stored_after_a_write_from_a_mapping_are_kept(a: Path, b: Path) -> None:
+    """The write fills its source while it has the inode's lock, but clears nothing."""
+    for name, truncates in {"here": a, "there": b, "never": None}.items():
+        fd, remote = rw(a / name), rw(b / name)
+        if truncates:
+            os.truncate(truncates / name, MIB)
+        os.pwrite(remote, b"x" * MIB, 0)
+        with mmap.mmap(fd, MIB) as mapping, memoryview(mapping) as view:
+            os.pwrite(fd, view[:PAGE], MIB // 2)
+            view[:PAGE] = bytes(PAGE)
+            mapping.flush()
+        expect(os.pread(remote, PAGE, 0), bytes(PAGE), f"truncated {name}")
+
+
+@case
+def an_extension_reveals_no_store_past_the_end(a: Path, b: Path) -> None:
+    ways: dict[str, Callable[[int], None]] = {
+        "truncate": lambda fd: os.ftruncate(fd, 2 * PAGE),
+        "fallocate": lambda fd: os.posix_fallocate(fd, 0, 2 * PAGE),
+    }
+    for way, extend in ways.items():
+        fd = rw(a / way)
+        os.write(fd, b"x" * 100)
+        start = map_ahead(fd, mmap.PROT_WRITE, mmap.MAP_SHARED)
+        ctypes.memmove(start + 200, b"!", 1)
+        extend(fd)
+        expect(ctypes.string_at(start + 200, 1), b"\0", f"the mapping after {way}")
+        expect((b / way).read_bytes()[100:], bytes(2 * PAGE - 100), f"the new part after {way}")
+
+
+@case
+def a_fallocate_hides_nothing_that_another_node_has_put_there(a: Path, b: Path) -> None:
+    rounds, shared = TURNS // 2, shared_numbers(2)
+
+    def write() -> None:
+        fd = rw(a / "f")
+        for turn in range(rounds):
+            while shared[1] < turn:
+                os.sched_yield()
+            shared[0] += os.pwrite(fd, b"x" * 1000, turn * 1000)
+
+    def allocate() -> None:
+        fd = rw(b / "f")
+        for turn in range(rounds):
+            os.posix_fallocate(fd, turn * 1000, 1000)
+            shared[1] = turn + 1
+
+    def look() -> None:
+        start = map_ahead(rw(b / "f"), mmap.PROT_WRITE, mmap.MAP_SHARED)
+        while (end := shared[0]) < rounds * 1000:
+            expect(ctypes.string_at(start, end)[-1000:].count(0), 0, "zeros seen")
+
+    together(write, allocate, look)
+    expect((a / "f").read_bytes().count(0), 0, "zeros stored")
 
 
 @case

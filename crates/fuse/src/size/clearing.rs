@@ -1,22 +1,29 @@
 //! Keeps the zeros that the kernel puts in a cached page from being written over real data.
 //!
-//! A cached write past the end, a `fallocate`, a truncate and a [probe](super::probe) each clear the cached
+//! A cached write past the end, a truncate and a [probe](super::probe) each clear the cached
 //! bytes past a size that they took earlier. Another node may have put data there since, and the
 //! page may have been filled with it. So before such a fill we make sure that no call is about to
 //! clear it, by taking the inode's lock. If that stays taken, the fill goes ahead, because the call
 //! may be waiting for this very page. Zeros that come back from there are then left out, and the
 //! page is dropped when the call has ended.
+//!
+//! Other calls keep the lock too, and a store of zeros beside them must count. So a suspicion does
+//! not wait for a fill: the lock is taken in the background as soon as there is one.
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use plait_client::Hold;
 use plait_proto::{Ino, MAX_FILE_BYTES};
 use tokio::time::timeout;
 
-use super::table::File;
-use super::{OVERRIDING_REPLY_TIMEOUT, Sizes};
+use super::table::{File, Truncate};
+use super::{OVERRIDING_REPLY_TIMEOUT, Sizes, Watching};
+
+/// Most truncates are followed at once by a write or a close, which shows that they have ended.
+const TRUNCATE_PROBE_DELAY: Duration = Duration::from_millis(10);
 
 fn hull(one: Range<u64>, other: &Range<u64>) -> Range<u64> {
     match (one.is_empty(), other.is_empty()) {
@@ -38,21 +45,59 @@ fn data_within(range: Range<u64>, (offset, parts): (u64, &[Bytes])) -> Option<Ra
     has_data.then(|| range.start.max(offset)..range.end.min(at))
 }
 
-/// What the call that has the inode's lock may clear, whether or not its request has come.
+/// What the call that has the inode's lock may clear. A cached write does so before its request.
 fn exposed(file: &mut File) -> Option<Range<u64>> {
-    let bounds = file.bounds.as_ref()?;
-    Some(hull(*bounds.recent().start()..bounds.ceiling(), &file.watch.as_ref()?.clears))
+    let (bounds, watch) = (file.bounds.as_ref()?, file.watch.as_ref()?);
+    match watch.truncate {
+        Some(truncate) => Some(truncate.clears_from.min(*bounds.recent().start())..MAX_FILE_BYTES),
+        None => Some(*bounds.recent().start()..bounds.ceiling()).filter(|range| {
+            watch.has_cached_writer && watch.shows_real_size() && !range.is_empty()
+        }),
+    }
+}
+
+impl Watching {
+    /// The open file's writes go through the kernel's pages.
+    pub(crate) fn writes_through_cache(&self) {
+        self.sizes.with_watch(self.ino, |watch| watch.has_cached_writer = true);
+    }
 }
 
 impl Sizes {
-    /// The call that has the inode's lock may clear from the size that it found, or from `start` if
-    /// that is less, up to `end`.
-    pub(crate) fn clearing(&self, ino: Ino, start: Option<u64>, end: u64) {
-        self.with(ino, |file| {
-            let found = *file.bounds.as_ref()?.recent().start();
-            file.watch.as_mut()?.clears = start.map_or(found, |start| start.min(found))..end;
-            Some(())
+    /// Comes before the reply to a thread's truncate.
+    pub(super) fn truncating(self: &Arc<Self>, ino: Ino, thread: u32, size: u64) {
+        let is_timed = self.with(ino, |file| {
+            let clears_from = size.min(*file.bounds.as_ref()?.recent().start());
+            let watch = file.watch.as_mut()?;
+            watch.truncate = Some(Truncate { thread, clears_from });
+            Some(std::mem::replace(&mut watch.has_truncate_timer, true))
         });
+        if is_timed == Some(false) {
+            let sizes = self.clone();
+            plait_host::spawn(async move {
+                tokio::time::sleep(TRUNCATE_PROBE_DELAY).await;
+                sizes.with_watch(ino, |watch| watch.has_truncate_timer = false);
+                sizes.rule_out_clearing(ino);
+            });
+        }
+    }
+
+    /// Takes the inode's lock in the background, if the call that has it may clear anything.
+    pub(super) fn rule_out_clearing(self: &Arc<Self>, ino: Ino) {
+        if self.with(ino, exposed).is_some() {
+            self.correct_later(ino);
+        }
+    }
+
+    /// Comes first for a write, which has done its clearing before its request. Returns the pages
+    /// to drop before it returns, so that its caller's next stores all count.
+    pub(crate) fn cleared_before_write(&self, ino: Ino, through_cache: bool) -> Option<Range<u64>> {
+        self.with(ino, |file| {
+            if through_cache {
+                file.bounds.as_mut()?.unlocking();
+            }
+            Some(std::mem::take(&mut file.watch.as_mut()?.cleared)).filter(|it| !it.is_empty())
+        })
     }
 
     /// Comes just before the reply that fills pages with `fill`.
@@ -64,7 +109,7 @@ impl Sizes {
         }
         let at_risk = || data_within(self.with(ino, exposed)?, fill);
         if !hold.is_exclusive() || at_risk().is_none() {
-            return;
+            return self.rule_out_clearing(ino);
         }
         Box::pin(async {
             let _turn = self.waiting_turn(ino).await;
@@ -87,7 +132,7 @@ impl Sizes {
     /// A probe has the inode's lock.
     pub(super) fn no_call_clears(&self, ino: Ino) {
         self.with(ino, |file| {
-            file.watch.as_mut()?.clears = 0..0;
+            file.watch.as_mut()?.truncate = None;
             file.bounds.as_mut().map(super::bounds::Bounds::unlocking)
         });
     }

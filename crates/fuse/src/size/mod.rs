@@ -46,7 +46,7 @@ use self::bounds::Bounds;
 use self::probe::{Look, Probes};
 pub(crate) use self::replies::Route;
 pub(crate) use self::table::Need;
-use self::table::{File, Watch};
+use self::table::{File, Lag, Watch};
 pub(crate) use self::writes::Writing;
 use crate::kernel::Kernel;
 use crate::shown::MARGIN;
@@ -207,13 +207,13 @@ impl Sizes {
     async fn refresh(self: &Arc<Self>, ino: Ino) -> FsResult<Described> {
         let state = |file: &mut File| {
             let watch = file.watch.as_ref().filter(|watch| watch.shows_real_size())?;
-            Some((file.bounds.clone()?, file.may_lag, watch.cuts()))
+            Some((file.bounds.clone()?, file.lag, watch.cuts()))
         };
         let before = self.with(ino, state);
         let found = self.current(ino).await?;
-        let Some((bounds, may_lag, cuts)) = before else { return Ok(found) };
+        let Some((bounds, lag, cuts)) = before else { return Ok(found) };
         let size = found.attr.size;
-        if bounds.floor() >= size && bounds.ceiling() <= size && !may_lag {
+        if bounds.floor() >= size && bounds.ceiling() <= size && lag != Lag::Long {
             return Ok(found);
         }
         // Its hold could be what the call that has a page locked is waiting for.
@@ -232,8 +232,7 @@ impl Sizes {
     async fn raise_if_low(self: &Arc<Self>, ino: Ino, size: u64, cuts: u32) {
         let is_overridable = !self.await_overriding(ino).await;
         let _turn = self.turn(ino).await;
-        let is_low = |file: &mut File| Some(file.may_lag || file.bounds.as_ref()?.floor() < size);
-        if self.with(ino, is_low) == Some(true)
+        if self.with(ino, |file| Some(file.may_be_below(size))) == Some(true)
             && self.with_watch(ino, |watch| watch.cuts()) == Some(cuts)
         {
             self.raise_unless_cut(ino, size).await;
@@ -244,9 +243,13 @@ impl Sizes {
         }
     }
 
-    /// Comes first for a request that fills pages.
-    pub(crate) fn paging(&self, ino: Ino) {
-        self.with_watch(ino, |watch| watch.is_paged = true);
+    /// Comes first for a thread's request that fills pages.
+    pub(crate) fn paging(&self, ino: Ino, thread: u32) {
+        self.with_watch(ino, |watch| {
+            watch.is_paged = true;
+            // Every thread in another pid namespace has the number 0.
+            watch.truncate.take_if(|truncate| truncate.thread == thread && thread != 0);
+        });
     }
 
     /// Comes before a reply that fills pages. If the kernel's size were too great, it would show
@@ -261,7 +264,7 @@ impl Sizes {
         }
         if let Some(cuts) = self.with_watch(ino, |watch| watch.cuts())
             && let size = hold.size()
-            && self.with_bounds(ino, |bounds| bounds.floor() < size) == Some(true)
+            && self.with(ino, |file| Some(file.may_be_below(size))) == Some(true)
         {
             Box::pin(self.raise_if_low(ino, size, cuts)).await;
         } else if self.with_watch(ino, |watch| watch.is_changing()) == Some(true) {
@@ -301,10 +304,13 @@ impl Sizes {
             if !is_missing {
                 self.with(ino, |file| {
                     let bounds = file.bounds.as_mut()?;
-                    file.may_lag &= size < bounds.floor();
+                    if size >= bounds.floor() {
+                        file.lag = Lag::None;
+                    }
                     bounds.raised(size);
                     Some(())
                 });
+                self.rule_out_clearing(ino);
             }
             // The reply that makes the kernel's inode may be on its way.
             if !is_missing || began.elapsed() > MARGIN {
@@ -410,16 +416,19 @@ impl Sizes {
                 std::mem::take(&mut watch.cleared)
             });
             sizes.no_call_clears(ino);
-            let mut correction = pin!(sizes.make_exact(ino));
+            let mut correction = pin!(async {
+                drop(sizes.make_exact(ino).await);
+                // Without the lock, this could drop a page that a cached write has yet to send.
+                sizes.kernel.bypassing(ino, cleared.unwrap_or_default()).await;
+            });
             // No signal ends a wait for the inode's lock, so it must not be held through an outage.
             if timeout(LOWERING_TIMEOUT, &mut correction).await.is_ok() {
                 sizes.with_bounds(ino, Bounds::unlocking);
                 drop(lock);
             } else {
                 drop(lock);
-                drop(correction.await);
+                correction.await;
             }
-            sizes.kernel.bypassing(ino, cleared.unwrap_or_default()).await;
         });
     }
 
@@ -485,9 +494,9 @@ impl Sizes {
         has_arrived
     }
 
-    /// A call has the inode's lock, so the replies to those that had it before have arrived.
+    /// Comes first for a request that has the inode's lock.
     pub(crate) fn inode_locked(&self, ino: Ino) {
-        self.with(ino, |file| Some(file).map(|file| file.overriding.arrive(file.overriding)));
+        self.with(ino, |file| Some(file).map(File::locked));
     }
 
     async fn take_announcement(self: Arc<Self>, ino: Ino, change: SizeChange) {
@@ -503,6 +512,7 @@ impl Sizes {
             SizeChange::Cut if self.is_far(ino) => {}
             SizeChange::Cut => {
                 drop(self.refresh(ino).await);
+                self.rule_out_clearing(ino);
                 // The announcer must not extend the file again before the probe has its page.
                 if let Some(probe) =
                     self.with(ino, |file| file.watch.as_mut()?.blocked_probe.take())

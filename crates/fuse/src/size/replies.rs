@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use plait_client::Described;
-use plait_proto::{Attr, FsResult, Ino, MAX_FILE_BYTES};
+use plait_proto::{Attr, FsResult, Ino};
 
 use super::bounds::Bounds;
-use super::table::{File, Watch};
+use super::table::{File, Lag, Watch};
 use super::{FAR, Sizes};
 
 /// How attributes reach the kernel.
@@ -76,7 +76,7 @@ impl Sizes {
         match (&mut file.bounds, route) {
             (_, Route::Setattr | Route::Link) => {
                 file.bounds = Some(Bounds::exactly(size));
-                (file.write_failed, file.may_lag) = (false, false);
+                (file.write_failed, file.lag) = (false, Lag::None);
             }
             (Some(bounds), _) => bounds.offered(size),
             (None, _) if is_new => file.bounds = Some(Bounds::exactly(size)),
@@ -161,7 +161,7 @@ impl Sizes {
         let attr = self.client.getattr(ino).await?.attr;
         if new_size == Some(attr.size) {
             // The kernel must clear what was stored past the old end.
-            self.clearing(ino, new_size, MAX_FILE_BYTES);
+            self.truncating(ino, thread, attr.size);
             return Ok(attr);
         }
         // A reply that raised the size itself would clear the cached bytes past the old one.

@@ -34,6 +34,12 @@ enum Mode {
     Far,
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct Truncate {
+    pub(super) thread: u32,
+    pub(super) clears_from: u64,
+}
+
 /// A file that is open here.
 #[derive(Default)]
 pub(super) struct Watch {
@@ -58,9 +64,12 @@ pub(super) struct Watch {
     pub(super) blocked_probe: Option<tokio::task::JoinHandle<()>>,
     /// The size that the blocked probes have given the kernel. Each probe's repair keeps its own.
     blocked_sizes: Vec<Weak<u64>>,
-    /// See [`clearing`](super::clearing): what the last call to have the inode's lock may clear, and
-    /// what must be dropped because a call may have cleared it.
-    pub(super) clears: Range<u64>,
+    /// The last truncate, until it is known to have ended. See [`clearing`](super::clearing).
+    pub(super) truncate: Option<Truncate>,
+    pub(super) has_truncate_timer: bool,
+    /// The file has been opened for writes that go through the kernel's pages.
+    pub(super) has_cached_writer: bool,
+    /// What must be dropped because a call may have cleared it.
     pub(super) cleared: Range<u64>,
     /// Taken to wait for the inode's lock, so that a file which is stuck costs few probes.
     pub(super) waiting_turn: Arc<tokio::sync::Mutex<()>>,
@@ -226,6 +235,17 @@ impl Overriding {
     }
 }
 
+/// How long the kernel may take to count a write that the bounds have counted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Lag {
+    #[default]
+    None,
+    /// The kernel counts it as soon as the writer runs again.
+    Brief,
+    /// The kernel counts it only when the whole call ends.
+    Long,
+}
+
 #[derive(Default)]
 pub(super) struct File {
     /// `None` until a reply has given the kernel the inode.
@@ -233,9 +253,21 @@ pub(super) struct File {
     pub(super) overriding: Overriding,
     /// A write has failed since the last truncate, so the kernel may have counted less than we have.
     pub(super) write_failed: bool,
-    /// The bounds count a write that the kernel counts only when its whole call ends.
-    pub(super) may_lag: bool,
+    pub(super) lag: Lag,
     pub(super) watch: Option<Box<Watch>>,
+}
+
+impl File {
+    /// A call has the inode's lock, so those that had it before have ended.
+    pub(super) fn locked(&mut self) {
+        self.overriding.arrive(self.overriding);
+        self.watch.iter_mut().for_each(|watch| watch.truncate = None);
+    }
+
+    /// Whether the kernel's size may be less than `size`, if only for a moment.
+    pub(super) fn may_be_below(&self, size: u64) -> bool {
+        self.lag != Lag::None || self.bounds.as_ref().is_some_and(|bounds| bounds.floor() < size)
+    }
 }
 
 #[cfg(test)]

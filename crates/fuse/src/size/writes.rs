@@ -7,7 +7,7 @@ use plait_proto::size::SizeChange;
 use plait_proto::{FsError, FsResult, Ino};
 
 use super::bounds::Bounds;
-use super::table::{File, Watch};
+use super::table::{File, Lag, Watch};
 use super::{FAR, Sizes};
 use crate::caller::Caller;
 use crate::syscall::Syscall;
@@ -21,7 +21,7 @@ pub(crate) struct Writing {
     was_far: bool,
     /// Where the kernel takes the request to end, and where it really did.
     ends: Option<(u64, u64)>,
-    is_counted_late: bool,
+    lag: Lag,
     succeeded: bool,
 }
 
@@ -68,9 +68,22 @@ impl Writing {
         sizes.client.announce(ino, SizeChange::Grown(end)).await
     }
 
+    /// As [`reached`](Self::reached), for a `fallocate`. If the kernel raised its size itself, it
+    /// would clear the cached bytes past the old one, which another node may have written by then.
+    pub(crate) async fn allocated(&mut self, end: u64) -> FsResult<()> {
+        let (sizes, ino, old) = (&self.sizes, self.ino, *self.kernel_sizes.start());
+        if end > old {
+            // What was stored past the old end must not become data.
+            sizes.kernel.bypassing(ino, old..end).await;
+            let _turn = sizes.turn(ino).await;
+            Box::pin(sizes.raise_unless_cut(ino, end)).await;
+        }
+        self.reached(end, end).await
+    }
+
     /// The call may go on after this request, or keep the kernel from taking any size until it ends.
     pub(crate) fn may_be_counted_late(&mut self) {
-        self.is_counted_late = true;
+        self.lag = Lag::Long;
     }
 
     pub(crate) fn appended(&self) {
@@ -83,7 +96,9 @@ impl Writing {
         let Some((kernel_end, end)) = self.ends else { return };
         self.sizes.with(self.ino, |file| {
             let bounds = file.bounds.as_mut()?;
-            file.may_lag |= self.is_counted_late && kernel_end > bounds.floor();
+            if kernel_end > bounds.floor() {
+                file.lag = file.lag.max(self.lag);
+            }
             // Only a write past the end is sure to hold the inode's lock.
             let is_locked = kernel_end > *self.kernel_sizes.end();
             bounds.raised(kernel_end);
@@ -109,8 +124,7 @@ impl Drop for Writing {
 impl Sizes {
     pub(crate) fn writing(self: &Arc<Self>, ino: Ino, caller: Caller) -> Writing {
         let state = self.with(ino, |file| {
-            // The request has the inode's lock, so the reply that had it before has arrived.
-            file.overriding.arrive(file.overriding);
+            file.locked();
             let watch = file.watch.as_mut()?;
             (watch.is_written, watch.last_writer) = (true, caller.pid);
             Some((file.bounds.as_ref()?.recent(), file.watch.as_ref()?.was_far()))
@@ -122,7 +136,7 @@ impl Sizes {
             kernel_sizes,
             was_far,
             ends: None,
-            is_counted_late: false,
+            lag: Lag::Brief,
             succeeded: false,
         }
     }
