@@ -491,9 +491,10 @@ impl Filesystem for Dispatcher {
     }
 
     fn fsync(&self, req: &Request, ino: INodeNo, fh: FileHandle, _: bool, reply: ReplyEmpty) {
-        let locks = Locks::Inode(self.0.numbering.ino(ino));
+        let ino = self.0.numbering.ino(ino);
+        self.0.sizes.inode_locked(ino);
         self.0.serve_locked(
-            locks,
+            Locks::Inode(ino),
             req,
             reply,
             async move |fs| fs.client.fsync(fs.handles.get(fh)?.file()?).await,

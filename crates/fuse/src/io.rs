@@ -201,10 +201,10 @@ impl Fs {
         let file = open.file()?;
         let range = offset..offset + u64::from(length);
         let fills_pages = filler.is_some();
-        let _parked = filler.map(|thread| {
-            self.sizes.paging(file.ino(), thread);
-            self.kernel.park(file.ino(), range.clone())
-        });
+        let _parked = fills_pages.then(|| self.kernel.park(file.ino(), range.clone()));
+        if let Some(thread) = filler {
+            self.sizes.paging(file.ino(), thread).await;
+        }
         let hold = self.client.hold_to_read(file, fills_pages).await?;
         if fills_pages {
             self.sizes.filling(file.ino(), &hold).await;

@@ -225,12 +225,15 @@ impl Kernel {
 
     /// See [`Notices::raise_size`]. Says whether the kernel has the inode.
     pub(crate) fn raise_size(&self, ino: Ino, size: u64) -> bool {
+        let covers = |cached: &Cached| cached.parked.iter().any(|it| it.contains(&(size - 1)));
+        let is_being_filled = self.shard(ino).get(&ino).is_some_and(covers);
         // A size that is high enough already does not outrank a reply with a lower one.
         let is_raised = self.overtake_replies(ino)
             && self.tell(ino, |notices| notices.raise_size(self.numbering.node(ino), size));
         // The notice leaves an empty page. A read would wait for it while it holds on to the pages
-        // before it, and then use those, however old they have become.
-        is_raised && self.notify(ino, (size - 1) as i64, 1)
+        // before it, and then use those, however old they have become. A page that is being filled
+        // must stay, since a `read` into a mapping may pin it next.
+        is_raised && (is_being_filled || self.notify(ino, (size - 1) as i64, 1))
     }
 
     pub(crate) fn has_pages(&self, ino: Ino) -> bool {

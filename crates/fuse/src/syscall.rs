@@ -51,6 +51,13 @@ fn ticks(thread: u32) -> Option<u64> {
 }
 
 impl Activity {
+    fn call(self) -> Option<Syscall> {
+        match self {
+            Self::Asleep(call) => Some(call),
+            Self::Starved | Self::Unknown => None,
+        }
+    }
+
     /// Blocks until the thread sleeps, or has been seen to run.
     fn of(thread: u32) -> Self {
         let (began, mut first_ticks) = (Instant::now(), None);
@@ -81,6 +88,20 @@ pub(crate) async fn is_behind(thread: u32) -> bool {
     }
 }
 
+/// Whether a thread that waits for a page may be in a call that writes.
+pub(crate) async fn is_writing(thread: u32) -> bool {
+    let calls = [
+        libc::SYS_write,
+        libc::SYS_writev,
+        libc::SYS_pwrite64,
+        libc::SYS_pwritev,
+        libc::SYS_pwritev2,
+        libc::SYS_io_submit,
+        libc::SYS_io_uring_enter,
+    ];
+    Syscall::of_thread(thread).await.is_some_and(|call| calls.contains(&call.number))
+}
+
 impl Syscall {
     /// From a line of `/proc/TID/syscall`: the number of the call, and then its arguments in hex.
     fn parse(line: &str) -> Option<Self> {
@@ -94,16 +115,17 @@ impl Syscall {
 
     /// As [`of`](Self::of), for a request that must keep its order. It blocks for a moment.
     pub(crate) fn of_now(caller: Caller) -> Option<Self> {
-        match Activity::of(caller.pid) {
-            Activity::Asleep(call) => Some(call),
-            Activity::Starved | Activity::Unknown => None,
-        }
+        Activity::of(caller.pid).call()
     }
 
     /// `None` if the daemon may not look, as at a process in another pid namespace.
     pub(crate) async fn of(caller: Caller) -> Option<Self> {
-        match line(caller.pid).as_str() {
-            RUNNING => tokio::task::spawn_blocking(move || Self::of_now(caller)).await.ok()?,
+        Self::of_thread(caller.pid).await
+    }
+
+    async fn of_thread(thread: u32) -> Option<Self> {
+        match line(thread).as_str() {
+            RUNNING => tokio::task::spawn_blocking(move || Activity::of(thread)).await.ok()?.call(),
             line => Self::parse(line),
         }
     }

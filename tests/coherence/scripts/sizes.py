@@ -242,6 +242,42 @@ def zeros_stored_after_a_write_from_a_mapping_are_kept(a: Path, b: Path) -> None
 
 
 @case
+def a_read_into_the_mapping_of_a_stretched_file_is_kept(a: Path, b: Path) -> None:
+    """The last page is filled while the kernel may not yet have counted the write."""
+    (a / "source").write_bytes(b"x" * PAGE)
+    source = ro(a / "source")
+    for turn in range(TURNS // 4):
+        fd = rw(a / str(turn))
+        if turn % 2:
+            os.pwrite(fd, b".", PAGE - 1)
+        else:
+            Child(os.pwrite, fd, b".", PAGE - 1).result()
+        with mmap.mmap(fd, PAGE) as mapping:
+            os.preadv(source, [mapping], 0)
+            mapping.flush()
+        os.close(fd)
+        expect((b / str(turn)).read_bytes(), b"x" * PAGE, f"turn {turn}")
+
+
+@case
+def a_change_of_size_keeps_its_callers_lease(a: Path, _: Path) -> None:
+    signal.signal(signal.SIGIO, signal.SIG_IGN)
+    fd = os.open(a / "f", os.O_RDWR | os.O_CREAT)
+    fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+    for turn in range(1, TURNS // 4):
+        if turn % 2:
+            os.ftruncate(fd, turn * PAGE)
+        else:
+            os.posix_fallocate(fd, 0, turn * PAGE)
+        with mmap.mmap(fd, 0) as mapping:
+            mapping[-1] = 1
+        expect(fcntl.fcntl(fd, fcntl.F_GETLEASE), fcntl.F_WRLCK, f"the lease in turn {turn}")
+    os.ftruncate(fd, 0)
+    time.sleep(0.2)  # Nothing in the background may break it either.
+    expect(fcntl.fcntl(fd, fcntl.F_GETLEASE), fcntl.F_WRLCK, "the lease after a rest")
+
+
+@case
 def an_extension_reveals_no_store_past_the_end(a: Path, b: Path) -> None:
     ways: dict[str, Callable[[int], None]] = {
         "truncate": lambda fd: os.ftruncate(fd, 2 * PAGE),

@@ -7,12 +7,11 @@
 //! may be waiting for this very page. Zeros that come back from there are then left out, and the
 //! page is dropped when the call has ended.
 //!
-//! Other calls keep the lock too, and a store of zeros beside them must count. So a suspicion does
-//! not wait for a fill: the lock is taken in the background as soon as there is one.
+//! Other calls keep the lock too, and a store of zeros beside them must count. So suspicions end
+//! early: by a request that shows the call to be over, or by a probe after any fill.
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use plait_client::Hold;
@@ -21,9 +20,6 @@ use tokio::time::timeout;
 
 use super::table::{File, Truncate};
 use super::{OVERRIDING_REPLY_TIMEOUT, Sizes, Watching};
-
-/// Most truncates are followed at once by a write or a close, which shows that they have ended.
-const TRUNCATE_PROBE_DELAY: Duration = Duration::from_millis(10);
 
 fn hull(one: Range<u64>, other: &Range<u64>) -> Range<u64> {
     match (one.is_empty(), other.is_empty()) {
@@ -65,28 +61,12 @@ impl Watching {
 
 impl Sizes {
     /// Comes before the reply to a thread's truncate.
-    pub(super) fn truncating(self: &Arc<Self>, ino: Ino, thread: u32, size: u64) {
-        let is_timed = self.with(ino, |file| {
+    pub(super) fn truncating(&self, ino: Ino, thread: u32, size: u64) {
+        self.with(ino, |file| {
             let clears_from = size.min(*file.bounds.as_ref()?.recent().start());
-            let watch = file.watch.as_mut()?;
-            watch.truncate = Some(Truncate { thread, clears_from });
-            Some(std::mem::replace(&mut watch.has_truncate_timer, true))
+            file.watch.as_mut()?.truncate = Some(Truncate { thread, clears_from });
+            Some(())
         });
-        if is_timed == Some(false) {
-            let sizes = self.clone();
-            plait_host::spawn(async move {
-                tokio::time::sleep(TRUNCATE_PROBE_DELAY).await;
-                sizes.with_watch(ino, |watch| watch.has_truncate_timer = false);
-                sizes.rule_out_clearing(ino);
-            });
-        }
-    }
-
-    /// Takes the inode's lock in the background, if the call that has it may clear anything.
-    pub(super) fn rule_out_clearing(self: &Arc<Self>, ino: Ino) {
-        if self.with(ino, exposed).is_some() {
-            self.correct_later(ino);
-        }
     }
 
     /// Comes first for a write, which has done its clearing before its request. Returns the pages
@@ -108,12 +88,17 @@ impl Sizes {
             hold.distrust_zeros(range);
         }
         let at_risk = || data_within(self.with(ino, exposed)?, fill);
-        if !hold.is_exclusive() || at_risk().is_none() {
-            return self.rule_out_clearing(ino);
+        if !hold.is_exclusive() || self.with(ino, exposed).is_none() {
+            return;
+        }
+        if at_risk().is_none() {
+            return self.correct_later(ino);
         }
         Box::pin(async {
             let _turn = self.waiting_turn(ino).await;
-            let Some(range) = at_risk() else { return };
+            if at_risk().is_none() {
+                return;
+            }
             // A file that is known to be stuck needs no further probe.
             if self.with_watch(ino, |watch| watch.cleared.is_empty()) == Some(true) {
                 match timeout(OVERRIDING_REPLY_TIMEOUT, self.probes.lock(ino)).await {
@@ -122,6 +107,7 @@ impl Sizes {
                     Err(_) => {}
                 }
             }
+            let Some(range) = at_risk() else { return };
             hold.distrust_zeros(range.clone());
             self.with_watch(ino, |watch| watch.cleared = hull(range, &watch.cleared));
             self.correct_later(ino);

@@ -50,7 +50,7 @@ use self::table::{File, Lag, Watch};
 pub(crate) use self::writes::Writing;
 use crate::kernel::Kernel;
 use crate::shown::MARGIN;
-use crate::syscall::is_behind;
+use crate::syscall::{is_behind, is_writing};
 
 /// A size that no target can hold, with room past it for one call's append. Its low 32 bits make
 /// `FIONREAD` negative, which programs take for "unknown".
@@ -207,7 +207,7 @@ impl Sizes {
     async fn refresh(self: &Arc<Self>, ino: Ino) -> FsResult<Described> {
         let state = |file: &mut File| {
             let watch = file.watch.as_ref().filter(|watch| watch.shows_real_size())?;
-            Some((file.bounds.clone()?, file.lag, watch.cuts()))
+            Some((file.bounds.clone()?, watch.lag, watch.cuts()))
         };
         let before = self.with(ino, state);
         let found = self.current(ino).await?;
@@ -244,12 +244,26 @@ impl Sizes {
     }
 
     /// Comes first for a thread's request that fills pages.
-    pub(crate) fn paging(&self, ino: Ino, thread: u32) {
-        self.with_watch(ino, |watch| {
+    pub(crate) async fn paging(&self, ino: Ino, thread: u32) {
+        // Every thread in another pid namespace has the number 0.
+        let is_filler = |other: u32| other == thread && thread != 0;
+        let has_extended = self.with_watch(ino, |watch| {
             watch.is_paged = true;
-            // Every thread in another pid namespace has the number 0.
-            watch.truncate.take_if(|truncate| truncate.thread == thread && thread != 0);
+            watch.truncate.take_if(|truncate| is_filler(truncate.thread));
+            watch.lag != Lag::None && is_filler(watch.extender)
         });
+        if has_extended != Some(true) {
+            return;
+        }
+        // The thread's write has ended, unless this fill is for its buffer.
+        let floor = self.with_bounds(ino, |bounds| bounds.floor());
+        if !Box::pin(is_writing(thread)).await {
+            self.with(ino, |file| {
+                let is_same = file.bounds.as_ref().map(Bounds::floor) == floor;
+                let is_over = |watch: &&mut Box<Watch>| is_same && is_filler(watch.extender);
+                file.watch.as_mut().filter(is_over).map(|watch| watch.lag = Lag::None)
+            });
+        }
     }
 
     /// Comes before a reply that fills pages. If the kernel's size were too great, it would show
@@ -304,13 +318,12 @@ impl Sizes {
             if !is_missing {
                 self.with(ino, |file| {
                     let bounds = file.bounds.as_mut()?;
-                    if size >= bounds.floor() {
-                        file.lag = Lag::None;
+                    if let Some(watch) = file.watch.as_mut().filter(|_| size >= bounds.floor()) {
+                        watch.lag = Lag::None;
                     }
                     bounds.raised(size);
                     Some(())
                 });
-                self.rule_out_clearing(ino);
             }
             // The reply that makes the kernel's inode may be on its way.
             if !is_missing || began.elapsed() > MARGIN {
@@ -494,9 +507,12 @@ impl Sizes {
         has_arrived
     }
 
-    /// Comes first for a request that has the inode's lock.
+    /// Comes first for a request that has the inode's lock and is no write.
     pub(crate) fn inode_locked(&self, ino: Ino) {
-        self.with(ino, |file| Some(file).map(File::locked));
+        self.with(ino, |file| {
+            file.locked();
+            file.watch.as_mut().map(|watch| watch.lag = Lag::None)
+        });
     }
 
     async fn take_announcement(self: Arc<Self>, ino: Ino, change: SizeChange) {
@@ -512,7 +528,6 @@ impl Sizes {
             SizeChange::Cut if self.is_far(ino) => {}
             SizeChange::Cut => {
                 drop(self.refresh(ino).await);
-                self.rule_out_clearing(ino);
                 // The announcer must not extend the file again before the probe has its page.
                 if let Some(probe) =
                     self.with(ino, |file| file.watch.as_mut()?.blocked_probe.take())

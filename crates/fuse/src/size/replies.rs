@@ -6,7 +6,7 @@ use plait_client::Described;
 use plait_proto::{Attr, FsResult, Ino};
 
 use super::bounds::Bounds;
-use super::table::{File, Lag, Watch};
+use super::table::{File, Watch};
 use super::{FAR, Sizes};
 
 /// How attributes reach the kernel.
@@ -76,7 +76,7 @@ impl Sizes {
         match (&mut file.bounds, route) {
             (_, Route::Setattr | Route::Link) => {
                 file.bounds = Some(Bounds::exactly(size));
-                (file.write_failed, file.lag) = (false, Lag::None);
+                file.write_failed = false;
             }
             (Some(bounds), _) => bounds.offered(size),
             (None, _) if is_new => file.bounds = Some(Bounds::exactly(size)),

@@ -57,6 +57,9 @@ pub(super) struct Watch {
     pub(super) is_written: bool,
     /// The thread that last wrote the file. It may have inherited its descriptor.
     pub(super) last_writer: u32,
+    pub(super) lag: Lag,
+    /// The thread whose write the lag is for.
+    pub(super) extender: u32,
     /// The kernel has asked for pages of the file. With the size [`FAR`] it would take the end of
     /// the last page for data, and write that back.
     pub(super) is_paged: bool,
@@ -66,7 +69,6 @@ pub(super) struct Watch {
     blocked_sizes: Vec<Weak<u64>>,
     /// The last truncate, until it is known to have ended. See [`clearing`](super::clearing).
     pub(super) truncate: Option<Truncate>,
-    pub(super) has_truncate_timer: bool,
     /// The file has been opened for writes that go through the kernel's pages.
     pub(super) has_cached_writer: bool,
     /// What must be dropped because a call may have cleared it.
@@ -253,7 +255,6 @@ pub(super) struct File {
     pub(super) overriding: Overriding,
     /// A write has failed since the last truncate, so the kernel may have counted less than we have.
     pub(super) write_failed: bool,
-    pub(super) lag: Lag,
     pub(super) watch: Option<Box<Watch>>,
 }
 
@@ -266,7 +267,8 @@ impl File {
 
     /// Whether the kernel's size may be less than `size`, if only for a moment.
     pub(super) fn may_be_below(&self, size: u64) -> bool {
-        self.lag != Lag::None || self.bounds.as_ref().is_some_and(|bounds| bounds.floor() < size)
+        self.watch.as_ref().is_some_and(|watch| watch.lag != Lag::None)
+            || self.bounds.as_ref().is_some_and(|bounds| bounds.floor() < size)
     }
 }
 

@@ -22,6 +22,7 @@ pub(crate) struct Writing {
     /// Where the kernel takes the request to end, and where it really did.
     ends: Option<(u64, u64)>,
     lag: Lag,
+    thread: u32,
     succeeded: bool,
 }
 
@@ -96,8 +97,8 @@ impl Writing {
         let Some((kernel_end, end)) = self.ends else { return };
         self.sizes.with(self.ino, |file| {
             let bounds = file.bounds.as_mut()?;
-            if kernel_end > bounds.floor() {
-                file.lag = file.lag.max(self.lag);
+            if let Some(watch) = file.watch.as_mut().filter(|_| kernel_end > bounds.floor()) {
+                (watch.lag, watch.extender) = (watch.lag.max(self.lag), self.thread);
             }
             // Only a write past the end is sure to hold the inode's lock.
             let is_locked = kernel_end > *self.kernel_sizes.end();
@@ -137,6 +138,7 @@ impl Sizes {
             was_far,
             ends: None,
             lag: Lag::Brief,
+            thread: caller.pid,
             succeeded: false,
         }
     }
