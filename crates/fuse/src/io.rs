@@ -277,9 +277,9 @@ impl Fs {
         };
         // The kernel puts an append in its pages where it believes the end to be, and a page that
         // was just dropped may have been filled again without this write.
-        let is_misplaced = append || cleared.is_some();
+        let may_be_stale = append || cleared.is_some();
         let bypasses =
-            !through_cache || self.kernel.writing_through(ino, span(offset), &hold) || is_misplaced;
+            !through_cache || self.kernel.writing_through(ino, span(offset), &hold) || may_be_stale;
         if !bypasses {
             hold.mark_cached_above();
         }

@@ -7,8 +7,8 @@
 //! may be waiting for this very page. Zeros that come back from there are then left out, and the
 //! page is dropped when the call has ended.
 //!
-//! Other calls keep the lock too, and a store of zeros beside them must count. So suspicions end
-//! early: by a request that shows the call to be over, or by a probe after any fill.
+//! Other calls keep the lock too, and a store of zeros beside them must count. So we learn as
+//! early as we can that nothing is clearing: from a later request, or from a probe after any fill.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -69,8 +69,8 @@ impl Sizes {
         });
     }
 
-    /// Comes first for a write, which has done its clearing before its request. Returns the pages
-    /// to drop before it returns, so that its caller's next stores all count.
+    /// Comes first for a WRITE, whose call has done any clearing by now. The pages in the result
+    /// must be dropped before the reply, so that the caller's next stores of zeros count.
     pub(crate) fn cleared_before_write(&self, ino: Ino, through_cache: bool) -> Option<Range<u64>> {
         self.with(ino, |file| {
             if through_cache {
@@ -92,6 +92,7 @@ impl Sizes {
             return;
         }
         if at_risk().is_none() {
+            // A probe now spares a later fill from finding the lock taken by some other call.
             return self.correct_later(ino);
         }
         Box::pin(async {

@@ -50,7 +50,7 @@ use self::table::{File, Lag, Watch};
 pub(crate) use self::writes::Writing;
 use crate::kernel::Kernel;
 use crate::shown::MARGIN;
-use crate::syscall::{is_behind, is_writing};
+use crate::syscall::is_behind;
 
 /// A size that no target can hold, with room past it for one call's append. Its low 32 bits make
 /// `FIONREAD` negative, which programs take for "unknown".
@@ -243,7 +243,8 @@ impl Sizes {
         }
     }
 
-    /// Comes first for a thread's request that fills pages.
+    /// Comes first for a request that fills pages. The request shows that its thread has left an
+    /// earlier truncate, and perhaps an earlier write.
     pub(crate) async fn paging(&self, ino: Ino, thread: u32) {
         // Every thread in another pid namespace has the number 0.
         let is_filler = |other: u32| other == thread && thread != 0;
@@ -252,17 +253,8 @@ impl Sizes {
             watch.truncate.take_if(|truncate| is_filler(truncate.thread));
             watch.lag != Lag::None && is_filler(watch.extender)
         });
-        if has_extended != Some(true) {
-            return;
-        }
-        // The thread's write has ended, unless this fill is for its buffer.
-        let floor = self.with_bounds(ino, |bounds| bounds.floor());
-        if !Box::pin(is_writing(thread)).await {
-            self.with(ino, |file| {
-                let is_same = file.bounds.as_ref().map(Bounds::floor) == floor;
-                let is_over = |watch: &&mut Box<Watch>| is_same && is_filler(watch.extender);
-                file.watch.as_mut().filter(is_over).map(|watch| watch.lag = Lag::None)
-            });
+        if has_extended == Some(true) {
+            Box::pin(self.end_lag_of(ino, thread)).await;
         }
     }
 

@@ -34,6 +34,7 @@ enum Mode {
     Far,
 }
 
+/// A truncate that we have answered. Its thread goes on to clear the cached bytes from an offset.
 #[derive(Clone, Copy)]
 pub(super) struct Truncate {
     pub(super) thread: u32,
@@ -58,7 +59,7 @@ pub(super) struct Watch {
     /// The thread that last wrote the file. It may have inherited its descriptor.
     pub(super) last_writer: u32,
     pub(super) lag: Lag,
-    /// The thread whose write the lag is for.
+    /// The thread that last extended the file, whose write the kernel may not have counted yet.
     pub(super) extender: u32,
     /// The kernel has asked for pages of the file. With the size [`FAR`] it would take the end of
     /// the last page for data, and write that back.
@@ -71,7 +72,7 @@ pub(super) struct Watch {
     pub(super) truncate: Option<Truncate>,
     /// The file has been opened for writes that go through the kernel's pages.
     pub(super) has_cached_writer: bool,
-    /// What must be dropped because a call may have cleared it.
+    /// The cached bytes that must be dropped, because a truncate or a write may have cleared them.
     pub(super) cleared: Range<u64>,
     /// Taken to wait for the inode's lock, so that a file which is stuck costs few probes.
     pub(super) waiting_turn: Arc<tokio::sync::Mutex<()>>,

@@ -10,7 +10,7 @@ use super::bounds::Bounds;
 use super::table::{File, Lag, Watch};
 use super::{FAR, Sizes};
 use crate::caller::Caller;
-use crate::syscall::Syscall;
+use crate::syscall::{Syscall, is_writing};
 
 /// A request that makes the kernel's size at least its own end, once it has succeeded.
 pub(crate) struct Writing {
@@ -141,6 +141,20 @@ impl Sizes {
             thread: caller.pid,
             succeeded: false,
         }
+    }
+
+    /// A thread that extended the file now waits for a page of it. The kernel has counted that
+    /// write, unless the page is the write's own buffer.
+    pub(super) async fn end_lag_of(&self, ino: Ino, thread: u32) {
+        let floor = self.with_bounds(ino, |bounds| bounds.floor());
+        if is_writing(thread).await {
+            return;
+        }
+        self.with(ino, |file| {
+            let has_grown_since = file.bounds.as_ref().map(Bounds::floor) != floor;
+            let watch = file.watch.as_mut()?;
+            (!has_grown_since && watch.extender == thread).then(|| watch.lag = Lag::None)
+        });
     }
 
     /// Says whether a truncate through an open file is to be carried out.

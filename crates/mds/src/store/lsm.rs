@@ -206,8 +206,8 @@ impl Lsm {
     pub(super) fn shrink(&self) -> StoreResult<()> {
         let available = || StoreResult::Ok(self.ballast.lock().measure()?.0);
         for table in &self.tables {
-            // Unflushed bytes count against the room, and are fewer on the disk. But a flush that
-            // does not fit halts the engine.
+            // A flush frees room, since a memtable is counted as more than it takes on the disk.
+            // But a flush that does not fit halts the engine.
             let unflushed = table.tree.active_memtable().size();
             let is_large = table.disk_space() > SHRINK_BYTES || unflushed > SPARE_BYTES;
             if !is_large || unflushed + SPARE_BYTES > available()? {
