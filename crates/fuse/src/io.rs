@@ -218,6 +218,7 @@ impl Fs {
         if let Some(pid) = filler {
             let may_store = || mappings::may_store(pid, self.numbering.node(file.ino()));
             self.client.reserve_pages(&hold, (offset, &parts), may_store).await?;
+            self.sizes.cover_fill(file.ino(), &hold, (offset, &parts)).await;
             self.sizes.guard_fill(file.ino(), &hold, (offset, &parts)).await;
         }
         Ok(Read { parts, hold })

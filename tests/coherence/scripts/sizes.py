@@ -222,8 +222,13 @@ def stores_beside_long_writes_on_one_node_leave_no_zeros(a: Path, b: Path) -> No
                 ctypes.memmove(start + end - 1, b"x", 1)
                 os.close(os.dup(fd))
 
-    together(write, store, store)
-    expect((b / "f").read_bytes().count(0), 0, "zeros stored")
+    # A page must be filled between two pieces of one write, which few rounds bring about.
+    for _ in range(TURNS // 30):
+        shared[0] = shared[1] = 0
+        together(write, store, store)
+        expect((a / "f").read_bytes().count(0), 0, "zeros cached")
+        expect((b / "f").read_bytes().count(0), 0, "zeros stored")
+        (a / "f").unlink()
 
 
 @case

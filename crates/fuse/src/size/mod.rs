@@ -33,6 +33,7 @@ use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use plait_client::{Client, Described, Hold, SizeWatcher};
 use plait_host::Sharded;
 use plait_proto::size::{Interest, SizeChange};
@@ -258,8 +259,8 @@ impl Sizes {
         }
     }
 
-    /// Comes before a reply that fills pages. If the kernel's size were too great, it would show
-    /// the end of the last page as data. If it were too small, writeback would clear the data there.
+    /// Comes before the read that fills pages. If the kernel's size were too great, it would show
+    /// the end of the last page as data.
     pub(crate) async fn filling(self: &Arc<Self>, ino: Ino, hold: &Hold) {
         let size = hold.size();
         let is_high = self.with(ino, |file| {
@@ -268,10 +269,25 @@ impl Sizes {
         if is_high == Some(true) {
             Box::pin(self.lower_under(ino, hold)).await;
         }
-        if let Some(cuts) = self.with_watch(ino, |watch| watch.cuts())
-            && let size = hold.size()
-            && self.with(ino, |file| Some(file.may_be_below(size))) == Some(true)
-        {
+    }
+
+    /// Comes before the reply that fills pages with `parts`. If the kernel's size were too small,
+    /// writeback would clear the data past it. Only the read itself shows how far that data goes,
+    /// since a write on this node may have come just before it.
+    pub(crate) async fn cover_fill(
+        self: &Arc<Self>,
+        ino: Ino,
+        hold: &Hold,
+        (offset, parts): (u64, &[Bytes]),
+    ) {
+        let length: u64 = parts.iter().map(|part| part.len() as u64).sum();
+        let (end, size) = (if length == 0 { 0 } else { offset + length }, hold.size());
+        let wanted = |file: &mut File| {
+            // A write that the bounds have yet to count may have left older pages stale.
+            let size = size.min(end.max(file.bounds.as_ref()?.ceiling()));
+            file.may_be_below(size).then_some((size, file.watch.as_ref()?.cuts()))
+        };
+        if let Some((size, cuts)) = self.with(ino, wanted) {
             Box::pin(self.raise_if_low(ino, size, cuts)).await;
         } else if self.with_watch(ino, |watch| watch.is_changing()) == Some(true) {
             // A probe that is under way may turn out to be blocked.
