@@ -197,6 +197,36 @@ fn an_object_that_is_shortened_right_after_fsync_reads_as_eio() {
     lose_an_object(shorten, false);
 }
 
+/// While nodes share a file, only its objects know its size.
+#[test]
+fn a_shared_file_keeps_the_size_of_its_fsync_when_an_object_is_lost() {
+    if !require_tool("python3") {
+        return;
+    }
+    for harm in [remove, shorten] {
+        let cluster = cluster().options("data_cache=0").start();
+        let (paths, data) = (laid_out(&cluster, "file", "-o 0,1 -S 1M"), noise(2 * MIB));
+        let mut writers = paths.each_ref().map(|path| Descriptor::new(path));
+        for (turn, piece) in data.chunks(32 * KIB).enumerate() {
+            writers[turn % 2].write(turn * 32 * KIB, piece).unwrap();
+        }
+        writers[0].fsync().unwrap();
+        cluster.kill("oss1", Signal::KILL);
+        objects(&cluster, 1).iter().for_each(|object| harm(object));
+        cluster.up();
+        let check = || {
+            for path in &paths {
+                assert_eq!(fs::metadata(path).unwrap().len(), data.len() as u64);
+                assert_eq!(errno(fs::read(path)).map(drop), Err(Errno::IO));
+            }
+        };
+        check();
+        drop(writers);
+        cluster.settle();
+        check();
+    }
+}
+
 #[test]
 fn fsync_fails_for_an_object_that_was_removed_behind_its_running_server() {
     if !require_tool("python3") {

@@ -67,7 +67,7 @@ impl Unsynced {
 impl Client {
     pub(crate) async fn note_change(&self, changed: &Changed) -> FsResult<()> {
         if self.unsynced.note(changed)? > MAX_UNSYNCED {
-            let sync = Sync { ino: Ino::ROOT, lengths: Vec::new(), version: Stamp::default() };
+            let sync = Sync::of_names(Ino::ROOT);
             self.ask(&sync).await?;
             self.unsynced.forget_up_to(changed.number);
         }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures_util::{StreamExt, stream};
 use plait_proto::mds::Sync;
 use plait_proto::oss::Stat;
-use plait_proto::{FsError, FsResult, Ino, Lease, Stamp};
+use plait_proto::{FsError, FsResult, Ino, Lease, Stripe};
 
 use crate::cancel::unless_cancelled;
 use crate::hold::Want;
@@ -79,7 +79,7 @@ impl Client {
     }
 
     async fn sync_names(&self, ino: Ino, asker: Asker) -> FsResult<Record> {
-        self.sync_inode(Sync { ino, lengths: Vec::new(), version: Stamp::default() }, asker).await
+        self.sync_inode(Sync::of_names(ino), asker).await
     }
 
     async fn sync_file(&self, file: &File, asker: Asker) -> FsResult<Record> {
@@ -101,19 +101,23 @@ impl Client {
         // A sync can take long, and needs no lease.
         let pass = self.pass(&hold);
         drop(hold);
-        let sync = |stripe| {
+        let sync = |stripe: Stripe| {
             let object = attr.objects()?.locate(attr.ino, stripe);
             Some(async move {
                 let stat = self.call_object(&object, &Stat { pass, object, sync: true }).await?;
-                Ok((object.id.stripe, stat.length))
+                Ok((stripe, stat))
             })
         };
         let syncs: Vec<_> =
             attr.stripes().filter(|stripe| stripe.length_at(size) > 0).filter_map(sync).collect();
-        let lengths = unless_cancelled(pin!(all(syncs))).await?;
-        let lengths = lengths.inspect_err(|error| node.state.lock().fail(error.clone()))?;
+        let stats = unless_cancelled(pin!(all(syncs))).await?;
+        let stats = stats.inspect_err(|error| node.state.lock().fail(error.clone()))?;
+        let lengths = stats.iter().map(|(stripe, stat)| (stripe.id, stat.length)).collect();
+        // Under any other lease an object may still have what a shrink is about to cut off.
+        let shown = stats.iter().map(|(stripe, stat)| stripe.file_size(stat.visible_length));
+        let size = shown.max().filter(|_| direct).unwrap_or(0);
         let version = attr.file().ok_or(FsError::Invalid)?.data_version;
-        let synced = self.sync_inode(Sync { ino: attr.ino, lengths, version }, asker).await;
+        let synced = self.sync_inode(Sync { ino: attr.ino, lengths, version, size }, asker).await;
         file.check().and(synced)
     }
 }

@@ -6,7 +6,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use plait_net::Connection;
 use plait_proto::callback::Lost;
 use plait_proto::mds::{LossTold, MAX_BATCH, Reconcile, Sync, Synced};
-use plait_proto::{Attr, FsError, FsResult, Ino, SessionId, Stamp, Stripe, TargetId};
+use plait_proto::{
+    Attr, FsError, FsResult, Ino, MAX_FILE_BYTES, SessionId, Stamp, Stripe, TargetId,
+};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::records::{Count, Inode, Phase, Suspicion};
@@ -68,13 +70,17 @@ impl Context<'_> {
     fn synced(&mut self, call: &Sync) -> Step<Synced> {
         let mut inode = self.inode(call.ino)?;
         let unchanged = inode.attr.file().is_some_and(|file| file.data_version == call.version);
+        // A lost object must not take the end of the file with it. A measured size is right already.
+        let mut news = unchanged && inode.phase == Phase::Writing && call.size > inode.attr.size;
+        if news {
+            inode.attr.size = call.size.min(MAX_FILE_BYTES);
+        }
         let lengths: FxHashMap<_, _> = call.lengths.iter().copied().collect();
         // A shrink may have been under way, so no length counts beyond the size.
         let lengths: Vec<_> = (inode.attr.stripes())
             .filter_map(|s| Some((s.id, s.length_at(inode.attr.size).min(*lengths.get(&s.id)?))))
             .filter(|(_, length)| unchanged && *length > 0)
             .collect();
-        let mut news = false;
         for (stripe, length) in lengths {
             let Some(objects) = inode.attr.objects_mut() else { break };
             let known = &mut objects.sizes.entry(stripe).or_default().durable_bytes;

@@ -193,6 +193,15 @@ pub struct Sync {
     /// The lengths at which objects were synced, and the version of the data before that.
     pub lengths: Vec<(StripeId, u64)>,
     pub version: Stamp,
+    /// The size that those objects showed under Direct, where the MDS's own lags. Otherwise 0.
+    pub size: u64,
+}
+
+impl Sync {
+    /// A sync that follows no object's.
+    pub fn of_names(ino: Ino) -> Self {
+        Self { ino, lengths: Vec::new(), version: Stamp::default(), size: 0 }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
