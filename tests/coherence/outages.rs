@@ -49,6 +49,12 @@ fn killed_copies_undo_no_later_write() {
 }
 
 #[test]
+fn waiting_syncs_cost_no_store() {
+    let cluster = cluster().options("page_cache").start();
+    script(&cluster, "stalls", &["zeros-stored-beside-a-waiting-fsync-are-kept"]);
+}
+
+#[test]
 fn slow_polls_give_real_sizes() {
     script(&cluster().start(), "stalls", &["stat-gives-no-size-between-an-extension-and-a-write"]);
 }

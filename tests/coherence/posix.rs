@@ -110,6 +110,18 @@ fn sizes_with_page_cache() {
 }
 
 #[test]
+fn tails() {
+    if require(maps_without_page_cache(), "Linux 6.6") {
+        check("", "tails");
+    }
+}
+
+#[test]
+fn tails_with_page_cache() {
+    check("page_cache", "tails");
+}
+
+#[test]
 fn mapping() {
     if require(maps_without_page_cache(), "Linux 6.6") {
         check("", "mapping");

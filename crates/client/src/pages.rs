@@ -109,9 +109,17 @@ impl State {
 }
 
 impl Hold {
-    /// What is written under this hold is in the pages above too.
-    pub fn mark_cached_above(&mut self) {
-        self.through_cache = true;
+    /// What was just written to `range` has turned out to be in the pages above too.
+    pub fn cached_above(&self, range: Range<u64>) {
+        let state = &mut *self.node.state.lock();
+        for pages in [&mut state.pages, &mut state.old_pages].into_iter().flatten() {
+            pages.bypassed.remove(range.clone());
+        }
+    }
+
+    /// Whether a write has gone past the pages of `range` since they were last filled.
+    pub fn has_bypassed(&self, range: &Range<u64>) -> bool {
+        self.node.state.lock().pages.as_ref().is_some_and(|pages| pages.bypassed.overlaps(range))
     }
 
     pub fn is_exclusive(&self) -> bool {
@@ -145,7 +153,7 @@ impl Client {
         let want = Want { patience: Some(Duration::ZERO), ..Want::EXCLUSIVE };
         let mut hold = self.hold(&file.node, want).await?;
         file.check_locks()?;
-        hold.mark_cached_above();
+        hold.through_cache = true;
         // No write may come between the choice of bytes and their writing.
         let _io = file.node.locks().io.write().await;
         let stores = {

@@ -165,6 +165,7 @@ impl Filesystem for Dispatcher {
         let set = SetAttr { mode, uid, gid, atime, mtime, ..nothing.clone() };
         let work = async move |fs: Arc<Fs>| {
             fs.sizes.inode_locked(ino);
+            let _lock = size.is_none().then(|| fs.sizes.harmless_lock(ino));
             if size.is_none() {
                 fs.sizes.leave_far(ino).await?;
             }
@@ -311,6 +312,7 @@ impl Filesystem for Dispatcher {
         let caller = Caller::of(req);
         let work = async move |fs: Arc<Fs>| {
             fs.sizes.inode_locked(ino);
+            let _lock = fs.sizes.harmless_lock(ino);
             fs.sizes.leave_far(ino).await?;
             fs.sizes.overriding(caller.pid, None, fs.link(caller, ino, place?).await?).await
         };
@@ -493,13 +495,12 @@ impl Filesystem for Dispatcher {
     fn fsync(&self, req: &Request, ino: INodeNo, fh: FileHandle, _: bool, reply: ReplyEmpty) {
         let ino = self.0.numbering.ino(ino);
         self.0.sizes.inode_locked(ino);
-        self.0.serve_locked(
-            Locks::Inode(ino),
-            req,
-            reply,
-            async move |fs| fs.client.fsync(fs.handles.get(fh)?.file()?).await,
-            done,
-        );
+        let lock = self.0.sizes.harmless_lock(ino);
+        let work = async move |fs: Arc<Fs>| {
+            let _lock = lock;
+            fs.client.fsync(fs.handles.get(fh)?.file()?).await
+        };
+        self.0.serve_locked(Locks::Inode(ino), req, reply, work, done);
     }
 
     fn opendir(&self, _: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {

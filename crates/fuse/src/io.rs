@@ -22,8 +22,6 @@ const MAX_COPY_BYTES: u64 = 64 << 20;
 /// A page that a write has locked cannot be dropped until the write is answered. Such a page is
 /// not stale, and it goes afterwards.
 const LOCKED_PAGE_PATIENCE: Duration = Duration::from_millis(200);
-/// The kernel cuts a direct write from one buffer into requests of more than this.
-const SHORTEST_DIRECT_PIECE: u32 = 64 << 10;
 const WHOLE_FILE: Range<u64> = 0..MAX_FILE_BYTES;
 
 /// How a file is being opened.
@@ -201,27 +199,47 @@ impl Fs {
         let file = open.file()?;
         let range = offset..offset + u64::from(length);
         let fills_pages = filler.is_some();
-        let _parked = fills_pages.then(|| self.kernel.park(file.ino(), range.clone()));
+        let _parked = fills_pages.then(|| self.kernel.park(file.ino(), range));
         if let Some(thread) = filler {
             self.sizes.paging(file.ino(), thread).await;
         }
         let hold = self.client.hold_to_read(file, fills_pages).await?;
-        if fills_pages {
-            self.sizes.filling(file.ino(), &hold).await;
-            self.kernel.filling(file.ino(), range, &hold);
-        }
         if flags & libc::O_NOATIME == 0 {
             self.client.touch(file);
         }
-        let uncached = flags & libc::O_DIRECT != 0 && !fills_pages;
-        let parts = self.client.read(file, &hold, offset, length, uncached).await?;
-        if let Some(pid) = filler {
-            let may_store = || mappings::may_store(pid, self.numbering.node(file.ino()));
-            self.client.reserve_pages(&hold, (offset, &parts), may_store).await?;
-            self.sizes.cover_fill(file.ino(), &hold, (offset, &parts)).await;
-            self.sizes.guard_fill(file.ino(), &hold, (offset, &parts)).await;
-        }
+        let uncached = flags & libc::O_DIRECT != 0;
+        let parts = match filler {
+            Some(thread) => self.fill(file, &hold, (offset, length), thread).await?,
+            None => self.client.read(file, &hold, offset, length, uncached).await?,
+        };
         Ok(Read { parts, hold })
+    }
+
+    /// Reads what the kernel will keep in its pages.
+    async fn fill(
+        &self,
+        file: &File,
+        hold: &Hold,
+        (offset, length): (u64, u32),
+        thread: u32,
+    ) -> FsResult<Vec<Bytes>> {
+        let (ino, range) = (file.ino(), offset..offset + u64::from(length));
+        self.sizes.filling(ino, hold).await;
+        loop {
+            self.kernel.filling(ino, range.clone(), hold);
+            let parts = self.client.read(file, hold, offset, length, false).await?;
+            // The pages may show that write, and a store to its bytes would still be left out. Its
+            // call waits for these pages, so each writer can cause one more round at most.
+            if hold.has_bypassed(&range) {
+                continue;
+            }
+            let may_store = || mappings::may_store(thread, self.numbering.node(ino));
+            self.client.reserve_pages(hold, (offset, &parts), may_store).await?;
+            if self.sizes.cover_fill(ino, hold, (offset, &parts)).await {
+                self.sizes.guard_fill(ino, hold, (offset, &parts)).await;
+                return Ok(parts);
+            }
+        }
     }
 
     /// Returns the length, and what must be told of its success just before the reply.
@@ -248,6 +266,9 @@ impl Fs {
             self.client.hold_to_write(file, writer, drop_setid)
         };
         let mut writing = self.sizes.writing(ino, caller);
+        // A direct write may be asynchronous, and then has no lock unless it extends the file.
+        let has_lock = through_cache || writing.is_past_the_end(span(offset).end);
+        let _lock = has_lock.then(|| self.sizes.harmless_lock(ino));
         let cleared = self.sizes.cleared_before_write(ino, through_cache);
         if let Some(cleared) = cleared.clone() {
             let dropped = Box::pin(self.kernel.bypassing(ino, cleared));
@@ -261,7 +282,7 @@ impl Fs {
         let append = self.is_append(caller, open, (offset, flags), &writing).await;
         let piece = append.then(|| open.appends.enter(span(offset), id));
         let plain = plain.filter(|_| !append);
-        let mut hold = match (&piece, plain) {
+        let hold = match (&piece, plain) {
             (None, Some(hold)) => hold,
             (None, None) => hold_for(Writer::Plain).await?,
             (Some(piece), _) => loop {
@@ -281,12 +302,13 @@ impl Fs {
         let may_be_stale = append || cleared.is_some();
         let bypasses =
             !through_cache || self.kernel.writing_through(ino, span(offset), &hold) || may_be_stale;
-        if !bypasses {
-            hold.mark_cached_above();
-        }
         // Another node may have appended since the kernel chose the offset.
         let position = if append { Position::End } else { Position::At(offset) };
         let at = self.client.write(file, &hold, position, data, uncached).await?;
+        let bypasses = bypasses || self.kernel.may_lack(ino, span(at), &hold);
+        if !bypasses {
+            hold.cached_above(span(at));
+        }
         drop((hold, piece));
         if !through_cache {
             self.kernel.bypassing(ino, span(at)).await;
@@ -294,8 +316,8 @@ impl Fs {
             let dropped = self.kernel.bypassing(ino, offset.min(at)..span(offset.max(at)).end);
             drop(tokio::time::timeout(LOCKED_PAGE_PATIENCE, dropped).await);
         }
-        if length >= SHORTEST_DIRECT_PIECE || through_cache {
-            writing.may_be_counted_late();
+        if through_cache {
+            self.kernel.wrote_through(ino);
         }
         writing.reached(span(at).end, span(offset).end).await?;
         if !through_cache && flags & libc::O_DSYNC != 0 {

@@ -5,7 +5,9 @@
 //! those blocks on any page whose READ is unanswered; so the ranges of those READs are left out.
 
 mod names;
+mod refills;
 
+use std::collections::hash_map::Entry;
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
@@ -24,6 +26,7 @@ use rustc_hash::FxHashMap;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 
+use self::refills::Refills;
 use crate::convert::Numbering;
 use crate::notices::Notices;
 use crate::residents::Residents;
@@ -61,8 +64,8 @@ struct Cached {
     pages: RangeSet<u64>,
     /// Counts additions to `pages`.
     fills: u64,
-    /// A write has come through the page cache under this lease.
-    written_through: bool,
+    /// `None` until a write has come through the page cache under this lease.
+    refills: Option<Box<Refills>>,
     parked: Vec<Range<u64>>,
 }
 
@@ -71,6 +74,8 @@ pub(crate) struct Kernel {
     runtime: Handle,
     notices: OnceLock<Notices>,
     shards: Sharded<FxHashMap<Ino, Cached>>,
+    /// How many notices are dropping pages of each inode. One can outlast its lease.
+    dropping: Sharded<FxHashMap<Ino, u32>>,
     probes: AtomicUsize,
     pub residents: Residents,
     /// Rung when a READ starts to wait.
@@ -86,6 +91,14 @@ fn pages_touched(range: Range<u64>) -> Range<u64> {
     range.start / page_bytes() * page_bytes()..range.end.next_multiple_of(page_bytes())
 }
 
+fn remember(pages: &mut RangeSet<u64>, range: Range<u64>) {
+    pages.insert(range);
+    if let (Some(first), Some(last), true) = (pages.first(), pages.last(), pages.len() > MAX_RANGES)
+    {
+        pages.insert(first.start..last.end);
+    }
+}
+
 /// A READ that holds locked pages, with no data in them, while it waits for a lease or a server.
 pub(crate) struct Parked<'a> {
     kernel: &'a Kernel,
@@ -99,7 +112,7 @@ impl Drop for Parked<'_> {
         let Some(cached) = shard.get_mut(&self.ino) else { return };
         let parked = &mut cached.parked;
         parked.iter().position(|other| *other == self.range).map(|at| parked.swap_remove(at));
-        let is_leased = cached.attrs || cached.written_through;
+        let is_leased = cached.attrs || cached.refills.is_some();
         if parked.is_empty() && cached.pages.is_empty() && !is_leased {
             shard.remove(&self.ino);
         }
@@ -113,6 +126,7 @@ impl Kernel {
             runtime,
             notices: OnceLock::new(),
             shards: Sharded::default(),
+            dropping: Sharded::default(),
             probes: AtomicUsize::new(0),
             residents: Residents::default(),
             parking: Notify::new(),
@@ -173,21 +187,29 @@ impl Kernel {
         Parked { kernel: self, ino, range }
     }
 
-    /// Notes pages that are about to be filled. The hold keeps them from being missed by a recall.
-    pub(crate) fn filling(&self, ino: Ino, range: Range<u64>, hold: &Hold) {
+    /// Notes pages that the kernel is getting. The hold keeps them from being missed by a recall.
+    fn caching(&self, ino: Ino, range: Range<u64>, hold: &Hold) {
         if range.is_empty() {
             return;
         }
         hold.filling_above(pages_touched(range.clone()));
         let mut shard = self.shard(ino);
         let Cached { pages, fills, .. } = shard.entry(ino).or_default();
-        pages.insert(pages_touched(range));
+        remember(pages, pages_touched(range));
         *fills += 1;
-        if let (Some(first), Some(last), true) =
-            (pages.first(), pages.last(), pages.len() > MAX_RANGES)
-        {
-            pages.insert(first.start..last.end);
+    }
+
+    /// Comes before the read for a READ that fills pages.
+    pub(crate) fn filling(&self, ino: Ino, range: Range<u64>, hold: &Hold) {
+        self.caching(ino, range.clone(), hold);
+        let is_dropping = self.dropping.lock(ino.0).contains_key(&ino);
+        if !range.is_empty() {
+            self.with_refills(ino, |refills| refills.filling(pages_touched(range), is_dropping));
         }
+    }
+
+    fn with_refills<T>(&self, ino: Ino, work: impl FnOnce(&mut Refills) -> T) -> Option<T> {
+        self.shard(ino).get_mut(&ino)?.refills.as_deref_mut().map(work)
     }
 
     /// Notes a write that came through the page cache, which keeps the pages that it covers whole.
@@ -195,12 +217,26 @@ impl Kernel {
     /// Says whether it is the first under this lease. That one may have been copied into a page
     /// which was then revoked and filled again without it, so it must be treated as bypassing.
     pub(crate) fn writing_through(&self, ino: Ino, range: Range<u64>, hold: &Hold) -> bool {
-        let first =
-            !std::mem::replace(&mut self.shard(ino).entry(ino).or_default().written_through, true);
+        let mut shard = self.shard(ino);
+        let refills = &mut shard.entry(ino).or_default().refills;
+        let first = refills.is_none();
+        refills.get_or_insert_default();
+        drop(shard);
         let whole =
             range.start.next_multiple_of(page_bytes())..range.end / page_bytes() * page_bytes();
-        self.filling(ino, whole, hold);
+        self.caching(ino, whole, hold);
         first
+    }
+
+    /// Whether a page may have been [filled again](refills) without a cached write that has now
+    /// landed under `hold`.
+    pub(crate) fn may_lack(&self, ino: Ino, written: Range<u64>, _: &Hold) -> bool {
+        self.with_refills(ino, |refills| refills.overlap(&written)) != Some(false)
+    }
+
+    /// Comes before the reply to a cached write, once no page lacks it.
+    pub(crate) fn wrote_through(&self, ino: Ino) {
+        self.with_refills(ino, std::mem::take);
     }
 
     /// False if the kernel has no such inode or name, or is gone.
@@ -218,6 +254,26 @@ impl Kernel {
         self.tell(ino, |notices| notices.inode(self.numbering.node(ino), offset, length))
     }
 
+    /// Writes the dirty pages of a range back and drops them all. It blocks on a locked one.
+    fn drop_range(&self, ino: Ino, range: Range<u64>) -> bool {
+        *self.dropping.lock(ino.0).entry(ino).or_default() += 1;
+        let fills = self.shard(ino).get(&ino).map(|cached| cached.fills);
+        let [start, end] = [range.start, range.end].map(|at| at.min(i64::MAX as u64) as i64);
+        let has_inode = self.notify(ino, start, end - start);
+        if let Some(Cached { refills: Some(refills), fills: now, .. }) =
+            self.shard(ino).get_mut(&ino)
+        {
+            refills.dropped(pages_touched(range), fills == Some(*now));
+        }
+        if let Entry::Occupied(mut notices) = self.dropping.lock(ino.0).entry(ino) {
+            *notices.get_mut() -= 1;
+            if *notices.get() == 0 {
+                notices.remove();
+            }
+        }
+        has_inode
+    }
+
     /// Makes the kernel drop the attributes of the replies that are on their way.
     pub(crate) fn overtake_replies(&self, ino: Ino) -> bool {
         self.notify(ino, -1, 0)
@@ -233,7 +289,7 @@ impl Kernel {
         // The notice leaves an empty page. A read would wait for it while it holds on to the pages
         // before it, and then use those, however old they have become. A page that is being filled
         // must stay, since a `read` into a mapping may pin it next.
-        is_raised && (is_being_filled || self.notify(ino, (size - 1) as i64, 1))
+        is_raised && (is_being_filled || self.drop_range(ino, size - 1..size))
     }
 
     pub(crate) fn has_pages(&self, ino: Ino) -> bool {
@@ -259,7 +315,7 @@ impl Kernel {
         }
     }
 
-    /// Writes the dirty pages of these ranges back and drops them all, on a thread that can block.
+    /// [Drops](Self::drop_range) these ranges, on a thread that can block.
     fn invalidate(
         self: &Arc<Self>,
         ino: Ino,
@@ -268,9 +324,7 @@ impl Kernel {
         let kernel = self.clone();
         self.runtime.spawn_blocking(move || {
             for range in ranges {
-                let [start, end] =
-                    [range.start, range.end].map(|at| at.min(i64::MAX as u64) as i64);
-                kernel.notify(ino, start, end - start);
+                kernel.drop_range(ino, range);
             }
         })
     }

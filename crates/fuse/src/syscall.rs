@@ -1,5 +1,6 @@
 //! The system call behind a request, for what the request itself does not say.
 
+use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant};
 
 use plait_proto::lock::Scope;
@@ -38,8 +39,12 @@ enum Activity {
     Unknown,
 }
 
+fn try_line(thread: u32) -> io::Result<String> {
+    std::fs::read_to_string(format!("/proc/{thread}/syscall"))
+}
+
 fn line(thread: u32) -> String {
-    std::fs::read_to_string(format!("/proc/{thread}/syscall")).unwrap_or_default()
+    try_line(thread).unwrap_or_default()
 }
 
 /// A thread's user and system time.
@@ -88,8 +93,15 @@ pub(crate) async fn is_behind(thread: u32) -> bool {
     }
 }
 
-/// Whether a thread that waits for a page may be in a call that writes.
-pub(crate) async fn is_writing(thread: u32) -> bool {
+/// What to make of a thread that is running, whose call the kernel does not show.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum IfRunning {
+    Suspect,
+    Watch,
+}
+
+/// Whether a thread may be in a call that writes.
+pub(crate) async fn may_be_writing(thread: u32, if_running: IfRunning) -> bool {
     let calls = [
         libc::SYS_write,
         libc::SYS_writev,
@@ -98,8 +110,20 @@ pub(crate) async fn is_writing(thread: u32) -> bool {
         libc::SYS_pwritev2,
         libc::SYS_io_submit,
         libc::SYS_io_uring_enter,
+        libc::SYS_sendfile,
+        libc::SYS_splice,
+        libc::SYS_copy_file_range,
+        libc::SYS_fallocate,
     ];
-    Syscall::of_thread(thread).await.is_some_and(|call| calls.contains(&call.number))
+    let call = match try_line(thread) {
+        // The thread has ended, unless it is in another pid namespace.
+        Err(error) if error.kind() == ErrorKind::NotFound => return thread == 0,
+        Err(_) => return true,
+        Ok(line) if line != RUNNING => Syscall::parse(&line),
+        Ok(_) if if_running == IfRunning::Suspect => return true,
+        Ok(_) => Syscall::of_thread(thread).await,
+    };
+    call.is_some_and(|call| calls.contains(&call.number))
 }
 
 impl Syscall {

@@ -103,6 +103,13 @@ def fallocate(fd: int, mode: int, offset: int, length: int) -> None:
     libc("fallocate64", fd, mode, ctypes.c_int64(offset), ctypes.c_int64(length))
 
 
+def map_ahead(fd: int, protection: int = 0, sharing: int = mmap.MAP_PRIVATE) -> int:
+    """Maps more than the file has, which Python's own module refuses."""
+    LIBC.mmap.restype = ctypes.c_void_p
+    length, offset = ctypes.c_size_t(1024 * MIB), ctypes.c_long(0)
+    return int(LIBC.mmap(None, length, mmap.PROT_READ | protection, sharing, fd, offset))
+
+
 def shared_numbers(count: int) -> memoryview:
     """Numbers that forked children share, outside the filesystem."""
     return memoryview(mmap.mmap(-1, 8 * count)).cast("Q")

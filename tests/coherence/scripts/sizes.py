@@ -18,7 +18,6 @@ from pathlib import Path
 from asynchronous import ENGINES, Transfer, address_of, aio
 from cases import (
     KIB,
-    LIBC,
     MIB,
     Child,
     at_most,
@@ -26,6 +25,7 @@ from cases import (
     eventually,
     expect,
     main,
+    map_ahead,
     ro,
     rw,
     shared_numbers,
@@ -66,13 +66,6 @@ def histories(a: Path, b: Path) -> Iterator[tuple[str, int, int, int]]:
             yield name, writer, other, size
             os.close(writer)
             os.close(other)
-
-
-def map_ahead(fd: int, protection: int = 0, sharing: int = mmap.MAP_PRIVATE) -> int:
-    """Maps more than the file has, which Python's own module refuses."""
-    LIBC.mmap.restype = ctypes.c_void_p
-    length, offset = ctypes.c_size_t(1024 * MIB), ctypes.c_long(0)
-    return int(LIBC.mmap(None, length, mmap.PROT_READ | protection, sharing, fd, offset))
 
 
 def touch(address: int) -> str:
@@ -138,133 +131,6 @@ def a_mapping_follows_the_file(a: Path, b: Path) -> None:
 
 
 @case
-def stores_into_a_growing_file_leave_no_zeros(a: Path, b: Path) -> None:
-    """Each round begins on a node that has stopped listening, and lets it try to stop again. In
-    every fourth, replies to `fchmod` set the kernel's size too."""
-
-    def write(path: Path, shared: memoryview) -> None:
-        fd = rw(path)
-        while not shared[1]:
-            shared[0] += os.write(fd, b"x" * (10 if shared[0] % 3 else 1000))
-
-    def store(path: Path, shared: memoryview) -> None:
-        try:
-            fd = rw(path)
-            start = map_ahead(fd, mmap.PROT_WRITE, mmap.MAP_SHARED)
-            for turn in range(TURNS // 60):
-                enough = shared[0] + 16_000 + 1500 * turn
-                while shared[0] < enough:
-                    os.pread(fd, 1, 0)
-                last = shared[0] - 1
-                ctypes.memmove(start + last, b"x", 1)
-                expect(ctypes.string_at(start + last, shared[0] - last).count(0), 0, "zeros seen")
-        finally:
-            shared[1] = 1
-
-    def change(path: Path, shared: memoryview) -> None:
-        fd = rw(path)
-        while not shared[1]:
-            os.fchmod(fd, 0o644)
-
-    for n in range(16):
-        name, shared = str(n), shared_numbers(2)
-        jobs = [(write, a), (store, b), (change, b)][: 3 if n % 4 == 3 else 2]
-        together(*(partial(job, mount / name, shared) for job, mount in jobs))
-        expect((a / name).read_bytes().count(0), 0, "zeros stored")
-
-
-@case
-def a_write_past_the_end_clears_nothing_that_another_node_has_put_there(a: Path, b: Path) -> None:
-    """In each round one node skips half of a page, which the other fills at the same time."""
-    rounds, shared = TURNS // 2, shared_numbers(2)
-
-    def in_step(me: int, step: Callable[[int], object]) -> None:
-        for turn in range(rounds):
-            step(turn * PAGE)
-            shared[me] = turn + 1
-            while shared[1 - me] <= turn:
-                os.sched_yield()
-
-    def fill() -> None:
-        fd = rw(a / "f")
-        in_step(0, lambda at: os.pwrite(fd, b"x" * 2000, at + 100))
-
-    def skip() -> None:
-        fd = rw(b / "f")
-        in_step(1, lambda at: os.pwrite(fd, b"x" * (PAGE - 2000), at + 2100))
-
-    def store() -> None:
-        start = map_ahead(rw(b / "f"), mmap.PROT_WRITE, mmap.MAP_SHARED)
-        while (turn := min(shared[0], shared[1])) < rounds:
-            ctypes.memmove(start + turn * PAGE, b"x", 1)
-
-    (a / "f").write_bytes(b"x" * 100)
-    together(fill, skip, store)
-    expect((a / "f").read_bytes().count(0), 0, "zeros stored")
-
-
-@case
-def stores_beside_long_writes_on_one_node_leave_no_zeros(a: Path, b: Path) -> None:
-    """The kernel counts a write only when its call ends, and a close writes pages back."""
-    shared, length = shared_numbers(2), 2 * MIB + 1000
-
-    def write() -> None:
-        fd = rw(a / "f")
-        for _ in range(TURNS // 10):
-            shared[0] += os.write(fd, b"x" * length)
-        shared[1] = 1
-
-    def store() -> None:
-        fd = rw(a / "f")
-        start = map_ahead(fd, mmap.PROT_WRITE, mmap.MAP_SHARED)
-        while not shared[1]:
-            if end := shared[0]:
-                ctypes.memmove(start + end - 1, b"x", 1)
-                os.close(os.dup(fd))
-
-    # A page must be filled between two pieces of one write, which few rounds bring about.
-    for _ in range(TURNS // 30):
-        shared[0] = shared[1] = 0
-        together(write, store, store)
-        expect((a / "f").read_bytes().count(0), 0, "zeros cached")
-        expect((b / "f").read_bytes().count(0), 0, "zeros stored")
-        (a / "f").unlink()
-
-
-@case
-def zeros_stored_after_a_write_from_a_mapping_are_kept(a: Path, b: Path) -> None:
-    """The write fills its source while it has the inode's lock, but clears nothing."""
-    for name, truncates in {"here": a, "there": b, "never": None}.items():
-        fd, remote = rw(a / name), rw(b / name)
-        if truncates:
-            os.truncate(truncates / name, MIB)
-        os.pwrite(remote, b"x" * MIB, 0)
-        with mmap.mmap(fd, MIB) as mapping, memoryview(mapping) as view:
-            os.pwrite(fd, view[:PAGE], MIB // 2)
-            view[:PAGE] = bytes(PAGE)
-            mapping.flush()
-        expect(os.pread(remote, PAGE, 0), bytes(PAGE), f"truncated {name}")
-
-
-@case
-def a_read_into_the_mapping_of_a_stretched_file_is_kept(a: Path, b: Path) -> None:
-    """The last page is filled while the kernel may not yet have counted the write."""
-    (a / "source").write_bytes(b"x" * PAGE)
-    source = ro(a / "source")
-    for turn in range(TURNS // 4):
-        fd = rw(a / str(turn))
-        if turn % 2:
-            os.pwrite(fd, b".", PAGE - 1)
-        else:
-            Child(os.pwrite, fd, b".", PAGE - 1).result()
-        with mmap.mmap(fd, PAGE) as mapping:
-            os.preadv(source, [mapping], 0)
-            mapping.flush()
-        os.close(fd)
-        expect((b / str(turn)).read_bytes(), b"x" * PAGE, f"turn {turn}")
-
-
-@case
 def a_change_of_size_keeps_its_callers_lease(a: Path, _: Path) -> None:
     signal.signal(signal.SIGIO, signal.SIG_IGN)
     fd = os.open(a / "f", os.O_RDWR | os.O_CREAT)
@@ -283,48 +149,6 @@ def a_change_of_size_keeps_its_callers_lease(a: Path, _: Path) -> None:
 
 
 @case
-def an_extension_reveals_no_store_past_the_end(a: Path, b: Path) -> None:
-    ways: dict[str, Callable[[int], None]] = {
-        "truncate": lambda fd: os.ftruncate(fd, 2 * PAGE),
-        "fallocate": lambda fd: os.posix_fallocate(fd, 0, 2 * PAGE),
-    }
-    for way, extend in ways.items():
-        fd = rw(a / way)
-        os.write(fd, b"x" * 100)
-        start = map_ahead(fd, mmap.PROT_WRITE, mmap.MAP_SHARED)
-        ctypes.memmove(start + 200, b"!", 1)
-        extend(fd)
-        expect(ctypes.string_at(start + 200, 1), b"\0", f"the mapping after {way}")
-        expect((b / way).read_bytes()[100:], bytes(2 * PAGE - 100), f"the new part after {way}")
-
-
-@case
-def a_fallocate_hides_nothing_that_another_node_has_put_there(a: Path, b: Path) -> None:
-    rounds, shared = TURNS // 2, shared_numbers(2)
-
-    def write() -> None:
-        fd = rw(a / "f")
-        for turn in range(rounds):
-            while shared[1] < turn:
-                os.sched_yield()
-            shared[0] += os.pwrite(fd, b"x" * 1000, turn * 1000)
-
-    def allocate() -> None:
-        fd = rw(b / "f")
-        for turn in range(rounds):
-            os.posix_fallocate(fd, turn * 1000, 1000)
-            shared[1] = turn + 1
-
-    def look() -> None:
-        start = map_ahead(rw(b / "f"), mmap.PROT_WRITE, mmap.MAP_SHARED)
-        while (end := shared[0]) < rounds * 1000:
-            expect(ctypes.string_at(start, end)[-1000:].count(0), 0, "zeros seen")
-
-    together(write, allocate, look)
-    expect((a / "f").read_bytes().count(0), 0, "zeros stored")
-
-
-@case
 def a_copy_within_a_file_stops_at_its_end(a: Path, b: Path) -> None:
     for name, _, other, size in histories(a, b):
         expect(os.copy_file_range(other, other, 5000, size - 50, size + 6000), 50, name)
@@ -337,6 +161,31 @@ def a_mode_reaches_a_node_that_has_stopped_listening(a: Path, b: Path) -> None:
         grow(writer, LULLS[-1])
         os.fchmod(writer, mode)
         expect(os.access(f"/proc/self/fd/{reader}", os.X_OK), mode == 0o755, f"mode {mode:o}")
+
+
+@case
+def a_mode_reaches_a_node_that_has_just_extended_the_file(a: Path, b: Path) -> None:
+    """Until that write is known to have returned, the kernel is made to drop replies."""
+    fd, turns = rw(a / "f"), shared_numbers(2)
+    paths = [Path(f"/proc/self/fd/{fd}"), a / "f"]
+    pauses: list[Callable[[], None]] = [lambda: None, partial(time.sleep, 0.01)]
+    plans = [(p, pause, mode) for p in paths for pause in pauses for mode in (0o755, 0o644)]
+
+    def write() -> None:
+        for turn, (_, pause, _) in enumerate(plans, 1):
+            os.write(fd, b"x")
+            turns[0] = turn
+            while turns[1] < turn:
+                pause()
+
+    def check() -> None:
+        for turn, (path, _, mode) in enumerate(plans, 1):
+            eventually(lambda: turns[0] > turns[1], "the next write")
+            (b / "f").chmod(mode)
+            expect(os.access(path, os.X_OK), mode == 0o755, f"turn {turn}")
+            turns[1] = turn
+
+    together(write, check)
 
 
 @case

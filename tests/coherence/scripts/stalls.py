@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from asynchronous import AIO_CALLS
+from asynchronous import AIO_CALLS, address_of
 from cases import KIB, LIBC, MIB, PATIENCE, Child, at_most, case, eventually, expect, main, ro, rw
 from meter import Meter, daemon, end, states, stopped
 
@@ -301,6 +301,26 @@ def stalled_writes_leave_room_for_others(a: Path, b: Path) -> None:
         at_most(cost["oss_requests"], 50, "requests for 200 small writes")
     writer.result()
     expect((b / "0/f").stat().st_size, 16 * MIB, "size")
+
+
+@case
+def zeros_stored_beside_a_waiting_fsync_are_kept(a: Path, b: Path) -> None:
+    """With page_cache. The fsync keeps the inode's lock, as a write that clears a page would."""
+    Meter().plait("setstripe", "-o", "0,1", "-S", "1M", a / "f")
+    fd, remote = rw(a / "f"), rw(b / "f", os.O_APPEND)
+    os.write(fd, b"x" * (MIB + 100))
+    mapping = mmap.mmap(fd, MIB + 100)
+    # A fault must not read around, into the stopped server's stripe.
+    mapping.madvise(mmap.MADV_RANDOM)
+    os.fsync(fd)
+    with stopped("oss0"):
+        syncer = Child(os.fsync, fd)
+        expect(syncer.ends_within(0.5), False, "the fsync ends without its server")
+        os.write(remote, b"x" * 100)
+        ctypes.memset(address_of(mapping) + MIB + 150, 0, 1)
+    syncer.result()
+    os.fsync(fd)
+    expect(os.pread(remote, 3, MIB + 149), b"x\0x", "the store")
 
 
 @case

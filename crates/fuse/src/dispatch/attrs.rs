@@ -46,6 +46,7 @@ impl Fs {
         ino: Ino,
         file: Option<FileHandle>,
     ) -> FsResult<Described> {
+        self.sizes.asked_by(ino, thread);
         match file {
             Some(_) => self.sizes.make_exact(ino).await,
             // Whatever would change the kernel's size may be waiting for this very probe.

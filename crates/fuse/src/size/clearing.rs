@@ -8,7 +8,8 @@
 //! page is dropped when the call has ended.
 //!
 //! Other calls keep the lock too, and a store of zeros beside them must count. So we learn as
-//! early as we can that nothing is clearing: from a later request, or from a probe after any fill.
+//! early as we can that nothing is clearing: from the request of the call that has the lock, or
+//! from a probe after any fill.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -46,10 +47,16 @@ fn exposed(file: &mut File) -> Option<Range<u64>> {
     let (bounds, watch) = (file.bounds.as_ref()?, file.watch.as_ref()?);
     match watch.truncate {
         Some(truncate) => Some(truncate.clears_from.min(*bounds.recent().start())..MAX_FILE_BYTES),
+        None if Arc::strong_count(&watch.harmless_lockers) > 1 => None,
         None => Some(*bounds.recent().start()..bounds.ceiling()).filter(|range| {
             watch.has_cached_writer && watch.shows_real_size() && !range.is_empty()
         }),
     }
+}
+
+/// While this exists, the inode's lock is with a call that has nothing left to clear.
+pub(crate) struct HarmlessLock {
+    _locker: Option<Arc<()>>,
 }
 
 impl Watching {
@@ -60,6 +67,12 @@ impl Watching {
 }
 
 impl Sizes {
+    /// For a request that has the inode's lock and clears nothing. It may wait for a lease that a
+    /// fill holds, and so look like a call that waits for the page. Drop this before the reply.
+    pub(crate) fn harmless_lock(&self, ino: Ino) -> HarmlessLock {
+        HarmlessLock { _locker: self.with_watch(ino, |watch| watch.harmless_lockers.clone()) }
+    }
+
     /// Comes before the reply to a thread's truncate.
     pub(super) fn truncating(&self, ino: Ino, thread: u32, size: u64) {
         self.with(ino, |file| {

@@ -47,11 +47,11 @@ use self::bounds::Bounds;
 use self::probe::{Look, Probes};
 pub(crate) use self::replies::Route;
 pub(crate) use self::table::Need;
-use self::table::{File, Lag, Watch};
+use self::table::{File, Watch};
 pub(crate) use self::writes::Writing;
 use crate::kernel::Kernel;
 use crate::shown::MARGIN;
-use crate::syscall::is_behind;
+use crate::syscall::{IfRunning, is_behind};
 
 /// A size that no target can hold, with room past it for one call's append. Its low 32 bits make
 /// `FIONREAD` negative, which programs take for "unknown".
@@ -208,39 +208,49 @@ impl Sizes {
     async fn refresh(self: &Arc<Self>, ino: Ino) -> FsResult<Described> {
         let state = |file: &mut File| {
             let watch = file.watch.as_ref().filter(|watch| watch.shows_real_size())?;
-            Some((file.bounds.clone()?, watch.lag, watch.cuts()))
+            Some((file.bounds.clone()?, watch.lags, watch.cuts()))
         };
         let before = self.with(ino, state);
         let found = self.current(ino).await?;
-        let Some((bounds, lag, cuts)) = before else { return Ok(found) };
+        let Some((bounds, lags, cuts)) = before else { return Ok(found) };
         let size = found.attr.size;
-        if bounds.floor() >= size && bounds.ceiling() <= size && lag != Lag::Long {
+        if bounds.floor() >= size && bounds.ceiling() <= size && !lags {
             return Ok(found);
         }
         // Its hold could be what the call that has a page locked is waiting for.
         let found = Described { keep: None, ..found };
         Box::pin(async {
+            // A raise makes the kernel drop this reply, and go on with the mode that it has.
+            let if_running = |watch: &Watch| match watch.has_identity(&found.attr) {
+                true => IfRunning::Suspect,
+                false => IfRunning::Watch,
+            };
+            let writer = |watch: &mut Watch| (watch.extender, if_running(watch));
+            if let Some((thread, if_running)) = self.with_watch(ino, writer)
+                && lags
+            {
+                self.end_lag_of(ino, thread, if_running).await;
+            }
             if bounds.ceiling() > size {
                 self.lower(ino, size).await;
             }
-            self.raise_if_low(ino, size, cuts).await;
+            self.raise_if_low(ino, |now| (now == cuts).then_some(size)).await;
         })
         .await;
         Ok(found)
     }
 
-    /// Raises the kernel to a size that the file had when it had been cut `cuts` times.
-    async fn raise_if_low(self: &Arc<Self>, ino: Ino, size: u64, cuts: u32) {
+    /// Raises the kernel to the size that `wanted` gives, for the count of cuts by then.
+    async fn raise_if_low(self: &Arc<Self>, ino: Ino, wanted: impl FnOnce(u32) -> Option<u64>) {
         let is_overridable = !self.await_overriding(ino).await;
         let _turn = self.turn(ino).await;
-        if self.with(ino, |file| Some(file.may_be_below(size))) == Some(true)
-            && self.with_watch(ino, |watch| watch.cuts()) == Some(cuts)
+        if let Some(size) = self.with_watch(ino, |watch| watch.cuts()).and_then(wanted)
+            && self.with(ino, |file| Some(file.may_be_below(size))) == Some(true)
         {
             self.raise_unless_cut(ino, size).await;
         }
         if is_overridable {
-            self.with_bounds(ino, |bounds| bounds.offered(0));
-            self.correct_later(ino);
+            self.may_be_overridden(ino);
         }
     }
 
@@ -252,10 +262,10 @@ impl Sizes {
         let has_extended = self.with_watch(ino, |watch| {
             watch.is_paged = true;
             watch.truncate.take_if(|truncate| is_filler(truncate.thread));
-            watch.lag != Lag::None && is_filler(watch.extender)
+            watch.lags && is_filler(watch.extender)
         });
         if has_extended == Some(true) {
-            Box::pin(self.end_lag_of(ino, thread)).await;
+            Box::pin(self.end_lag_of(ino, thread, IfRunning::Watch)).await;
         }
     }
 
@@ -274,25 +284,28 @@ impl Sizes {
     /// Comes before the reply that fills pages with `parts`. If the kernel's size were too small,
     /// writeback would clear the data past it. Only the read itself shows how far that data goes,
     /// since a write on this node may have come just before it.
+    ///
+    /// False if a truncate has cut into that data, which the kernel would then not clear.
     pub(crate) async fn cover_fill(
         self: &Arc<Self>,
         ino: Ino,
         hold: &Hold,
         (offset, parts): (u64, &[Bytes]),
-    ) {
+    ) -> bool {
         let length: u64 = parts.iter().map(|part| part.len() as u64).sum();
         let (end, size) = (if length == 0 { 0 } else { offset + length }, hold.size());
         let wanted = |file: &mut File| {
             // A write that the bounds have yet to count may have left older pages stale.
             let size = size.min(end.max(file.bounds.as_ref()?.ceiling()));
-            file.may_be_below(size).then_some((size, file.watch.as_ref()?.cuts()))
+            file.may_be_below(size).then_some(size)
         };
-        if let Some((size, cuts)) = self.with(ino, wanted) {
-            Box::pin(self.raise_if_low(ino, size, cuts)).await;
+        if let Some(size) = self.with(ino, wanted) {
+            Box::pin(self.raise_if_low(ino, |_| Some(size.min(hold.size())))).await;
         } else if self.with_watch(ino, |watch| watch.is_changing()) == Some(true) {
             // A probe that is under way may turn out to be blocked.
             drop(self.turn(ino).await);
         }
+        hold.size() >= end
     }
 
     /// Lowers the kernel's size to the one that a lease vouches for. A probe that waits for a page
@@ -327,7 +340,7 @@ impl Sizes {
                 self.with(ino, |file| {
                     let bounds = file.bounds.as_mut()?;
                     if let Some(watch) = file.watch.as_mut().filter(|_| size >= bounds.floor()) {
-                        watch.lag = Lag::None;
+                        watch.lags = false;
                     }
                     bounds.raised(size);
                     Some(())
@@ -515,11 +528,20 @@ impl Sizes {
         has_arrived
     }
 
+    /// A change to the kernel's size has not waited for the reply that may undo it.
+    fn may_be_overridden(self: &Arc<Self>, ino: Ino) {
+        self.with(ino, |file| {
+            let size = file.watch.as_ref()?.overriding_size;
+            file.bounds.as_mut().map(|bounds| bounds.offered(size))
+        });
+        self.correct_later(ino);
+    }
+
     /// Comes first for a request that has the inode's lock and is no write.
     pub(crate) fn inode_locked(&self, ino: Ino) {
         self.with(ino, |file| {
             file.locked();
-            file.watch.as_mut().map(|watch| watch.lag = Lag::None)
+            file.watch.as_mut().map(|watch| watch.lags = false)
         });
     }
 
@@ -549,8 +571,7 @@ impl Sizes {
             }
         }
         if is_overridable {
-            self.with_bounds(ino, |bounds| bounds.offered(0));
-            self.correct_later(ino);
+            self.may_be_overridden(ino);
         } else if self.with_watch(ino, |watch| watch.is_idle()) == Some(true) {
             self.stop_watching(ino);
         }

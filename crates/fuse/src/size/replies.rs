@@ -42,11 +42,13 @@ fn could_clear_data(file: &File, attr: &Attr) -> bool {
 /// Whether the kernel must be kept from taking the attributes of an open file.
 fn must_be_dropped(file: &File, attr: &Attr, route: Route) -> bool {
     let Some(watch) = &file.watch else { return false };
+    // The reply would change the size in the writer's place.
+    let lags = watch.lags;
     match route {
         Route::Getattr { .. } => {
-            !watch.shows_real_size() || (watch.is_paged && could_clear_data(file, attr))
+            !watch.shows_real_size() || lags || (watch.is_paged && could_clear_data(file, attr))
         }
-        Route::Lookup { .. } => watch.shows_real_size() && could_clear_data(file, attr),
+        Route::Lookup { .. } => watch.shows_real_size() && (lags || could_clear_data(file, attr)),
         _ => false,
     }
 }
@@ -62,6 +64,9 @@ impl Sizes {
         let mut shard = self.files.lock(ino.0);
         let file = shard.entry(ino).or_default();
         let mut is_lasting = true;
+        if let (Some(watch), Route::Lookup { thread }) = (&mut file.watch, route) {
+            watch.has_returned(thread);
+        }
         if must_be_dropped(file, attr, route) {
             drop(shard);
             self.kernel.overtake_replies(ino);
@@ -153,12 +158,13 @@ impl Sizes {
         let _turn = self.turn(ino).await;
         self.with(ino, |file| {
             file.overriding.send(thread);
-            file.watch.as_mut().map(|watch| watch.cut())
+            file.watch.as_deref_mut().map(Watch::overriding)
         });
         if pin.is_none() {
             return Ok(attr);
         }
         let attr = self.client.getattr(ino).await?.attr;
+        self.with_watch(ino, |watch| watch.overriding_size = attr.size);
         if new_size == Some(attr.size) {
             // The kernel must clear what was stored past the old end.
             self.truncating(ino, thread, attr.size);

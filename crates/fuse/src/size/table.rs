@@ -58,7 +58,8 @@ pub(super) struct Watch {
     pub(super) is_written: bool,
     /// The thread that last wrote the file. It may have inherited its descriptor.
     pub(super) last_writer: u32,
-    pub(super) lag: Lag,
+    /// The bounds count a write that the kernel will count only when its whole call ends.
+    pub(super) lags: bool,
     /// The thread that last extended the file, whose write the kernel may not have counted yet.
     pub(super) extender: u32,
     /// The kernel has asked for pages of the file. With the size [`FAR`] it would take the end of
@@ -70,6 +71,10 @@ pub(super) struct Watch {
     blocked_sizes: Vec<Weak<u64>>,
     /// The last truncate, until it is known to have ended. See [`clearing`](super::clearing).
     pub(super) truncate: Option<Truncate>,
+    /// Each unanswered request that has the inode's lock, and clears nothing, keeps a clone.
+    pub(super) harmless_lockers: Arc<()>,
+    /// The size in the last [`Overriding`] reply, or 0 if the file was not open then.
+    pub(super) overriding_size: u64,
     /// The file has been opened for writes that go through the kernel's pages.
     pub(super) has_cached_writer: bool,
     /// The cached bytes that must be dropped, because a truncate or a write may have cleared them.
@@ -120,6 +125,14 @@ impl Watch {
         self.blocked_sizes.iter().filter_map(Weak::upgrade).map(|size| *size).min()
     }
 
+    /// The thread is in no write, so the kernel has counted its last.
+    pub(super) fn has_returned(&mut self, thread: u32) {
+        // Every thread in another pid namespace has the number 0.
+        if self.extender == thread && thread != 0 {
+            self.lags = false;
+        }
+    }
+
     /// Whether someone has the turn.
     pub(super) fn is_changing(&self) -> bool {
         self.turn.try_lock().is_err()
@@ -147,6 +160,12 @@ impl Watch {
 
     pub(super) fn cut(&mut self) {
         (self.cuts, self.announced) = (self.cuts.wrapping_add(1), 0);
+    }
+
+    /// A reply is about to set the size, to a value that is not known yet.
+    pub(super) fn overriding(&mut self) {
+        self.cut();
+        self.overriding_size = 0;
     }
 
     pub(super) fn grown(&mut self, size: u64) {
@@ -238,17 +257,6 @@ impl Overriding {
     }
 }
 
-/// How long the kernel may take to count a write that the bounds have counted.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Lag {
-    #[default]
-    None,
-    /// The kernel counts it as soon as the writer runs again.
-    Brief,
-    /// The kernel counts it only when the whole call ends.
-    Long,
-}
-
 #[derive(Default)]
 pub(super) struct File {
     /// `None` until a reply has given the kernel the inode.
@@ -268,7 +276,7 @@ impl File {
 
     /// Whether the kernel's size may be less than `size`, if only for a moment.
     pub(super) fn may_be_below(&self, size: u64) -> bool {
-        self.watch.as_ref().is_some_and(|watch| watch.lag != Lag::None)
+        self.watch.as_ref().is_some_and(|watch| watch.lags)
             || self.bounds.as_ref().is_some_and(|bounds| bounds.floor() < size)
     }
 }

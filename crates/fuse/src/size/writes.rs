@@ -7,10 +7,10 @@ use plait_proto::size::SizeChange;
 use plait_proto::{FsError, FsResult, Ino};
 
 use super::bounds::Bounds;
-use super::table::{File, Lag, Watch};
+use super::table::{File, Watch};
 use super::{FAR, Sizes};
 use crate::caller::Caller;
-use crate::syscall::{Syscall, is_writing};
+use crate::syscall::{IfRunning, Syscall, may_be_writing};
 
 /// A request that makes the kernel's size at least its own end, once it has succeeded.
 pub(crate) struct Writing {
@@ -21,7 +21,6 @@ pub(crate) struct Writing {
     was_far: bool,
     /// Where the kernel takes the request to end, and where it really did.
     ends: Option<(u64, u64)>,
-    lag: Lag,
     thread: u32,
     succeeded: bool,
 }
@@ -82,11 +81,6 @@ impl Writing {
         self.reached(end, end).await
     }
 
-    /// The call may go on after this request, or keep the kernel from taking any size until it ends.
-    pub(crate) fn may_be_counted_late(&mut self) {
-        self.lag = Lag::Long;
-    }
-
     pub(crate) fn appended(&self) {
         self.sizes.with_watch(self.ino, Watch::appended);
     }
@@ -98,7 +92,7 @@ impl Writing {
         self.sizes.with(self.ino, |file| {
             let bounds = file.bounds.as_mut()?;
             if let Some(watch) = file.watch.as_mut().filter(|_| kernel_end > bounds.floor()) {
-                (watch.lag, watch.extender) = (watch.lag.max(self.lag), self.thread);
+                (watch.lags, watch.extender) = (true, self.thread);
             }
             // Only a write past the end is sure to hold the inode's lock.
             let is_locked = kernel_end > *self.kernel_sizes.end();
@@ -137,23 +131,27 @@ impl Sizes {
             kernel_sizes,
             was_far,
             ends: None,
-            lag: Lag::Brief,
             thread: caller.pid,
             succeeded: false,
         }
     }
 
-    /// A thread that extended the file now waits for a page of it. The kernel has counted that
-    /// write, unless the page is the write's own buffer.
-    pub(super) async fn end_lag_of(&self, ino: Ino, thread: u32) {
+    /// Comes first for a thread's request for attributes, which no write makes after its data.
+    pub(crate) fn asked_by(&self, ino: Ino, thread: u32) {
+        self.with_watch(ino, |watch| watch.has_returned(thread));
+    }
+
+    /// The kernel has counted the write by which a thread extended the file, if that thread is seen
+    /// to do something else. A page that it waits for may be that write's own buffer.
+    pub(super) async fn end_lag_of(&self, ino: Ino, thread: u32, if_running: IfRunning) {
         let floor = self.with_bounds(ino, |bounds| bounds.floor());
-        if is_writing(thread).await {
+        if may_be_writing(thread, if_running).await {
             return;
         }
         self.with(ino, |file| {
             let has_grown_since = file.bounds.as_ref().map(Bounds::floor) != floor;
             let watch = file.watch.as_mut()?;
-            (!has_grown_since && watch.extender == thread).then(|| watch.lag = Lag::None)
+            (!has_grown_since && watch.extender == thread).then(|| watch.lags = false)
         });
     }
 
