@@ -253,6 +253,7 @@ impl Fs {
         let (file, length) = (open.file()?, data.len() as u32);
         let (ino, span) = (file.ino(), |start: u64| start..start + u64::from(length));
         if kind.contains(WriteFlags::FUSE_WRITE_CACHE) {
+            let _writeback = self.kernel.writing_back();
             self.client.write_back(file, offset, data).await?;
             self.kernel.attr_changed(ino);
             return Ok((length, None));
@@ -305,8 +306,8 @@ impl Fs {
         // Another node may have appended since the kernel chose the offset.
         let position = if append { Position::End } else { Position::At(offset) };
         let at = self.client.write(file, &hold, position, data, uncached).await?;
-        let bypasses = bypasses || self.kernel.may_lack(ino, span(at), &hold);
-        if !bypasses {
+        let is_refilled = !bypasses && self.kernel.may_lack(ino, span(at), &hold);
+        if !bypasses && !is_refilled {
             hold.cached_above(span(at));
         }
         drop((hold, piece));
@@ -315,9 +316,12 @@ impl Fs {
         } else if bypasses {
             let dropped = self.kernel.bypassing(ino, offset.min(at)..span(offset.max(at)).end);
             drop(tokio::time::timeout(LOCKED_PAGE_PATIENCE, dropped).await);
+        } else if is_refilled {
+            let dropped = Box::pin(self.kernel.drop_refilled(ino, span(at)));
+            drop(tokio::time::timeout(LOCKED_PAGE_PATIENCE, dropped).await);
         }
         if through_cache {
-            self.kernel.wrote_through(ino);
+            self.kernel.between_writes(ino);
         }
         writing.reached(span(at).end, span(offset).end).await?;
         if !through_cache && flags & libc::O_DSYNC != 0 {

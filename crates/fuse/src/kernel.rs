@@ -17,7 +17,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use fuser::Version;
-use parking_lot::MutexGuard;
+use parking_lot::{Mutex, MutexGuard};
 use plait_client::{Above, Described, Hold};
 use plait_host::Sharded;
 use plait_proto::{Ino, Name};
@@ -27,6 +27,7 @@ use tokio::runtime::Handle;
 use tokio::sync::Notify;
 
 use self::refills::Refills;
+use crate::blocking::Blocking;
 use crate::convert::Numbering;
 use crate::notices::Notices;
 use crate::residents::Residents;
@@ -39,6 +40,8 @@ const ORDERS_GETATTR: Version = Version(7, 32);
 pub(crate) const ORDERS_LOOKUP: Version = Version(7, 42);
 /// How soon to look again whether a reply has arrived.
 const LOOK_AGAIN: Duration = Duration::from_millis(1);
+/// How long a page may stay locked for a request that we have not read yet, or have just answered.
+const UNSEEN_REQUEST_PATIENCE: Duration = Duration::from_millis(10);
 /// More ranges than this are remembered as one that covers them all.
 const MAX_RANGES: usize = 32;
 
@@ -76,6 +79,8 @@ pub(crate) struct Kernel {
     shards: Sharded<FxHashMap<Ino, Cached>>,
     /// How many notices are dropping pages of each inode. One can outlast its lease.
     dropping: Sharded<FxHashMap<Ino, u32>>,
+    /// Each request that writes pages back keeps a clone.
+    writebacks: Arc<()>,
     probes: AtomicUsize,
     pub residents: Residents,
     /// Rung when a READ starts to wait.
@@ -127,6 +132,7 @@ impl Kernel {
             notices: OnceLock::new(),
             shards: Sharded::default(),
             dropping: Sharded::default(),
+            writebacks: Arc::default(),
             probes: AtomicUsize::new(0),
             residents: Residents::default(),
             parking: Notify::new(),
@@ -234,8 +240,35 @@ impl Kernel {
         self.with_refills(ino, |refills| refills.overlap(&written)) != Some(false)
     }
 
-    /// Comes before the reply to a cached write, once no page lacks it.
-    pub(crate) fn wrote_through(&self, ino: Ino) {
+    /// Keep the result until the pages have been written back.
+    pub(crate) fn writing_back(&self) -> impl Sized + use<> {
+        self.writebacks.clone()
+    }
+
+    /// Drops the pages that [may lack](Self::may_lack) a write. One that is locked with no request
+    /// to explain it is the write's own, which is not stale, and goes after the reply.
+    pub(crate) async fn drop_refilled(self: &Arc<Self>, ino: Ino, written: Range<u64>) {
+        let (kernel, pages) = (self.clone(), pages_touched(written));
+        let explained = Mutex::new(Instant::now());
+        let is_unexplained = || {
+            let overlaps = |read: &Range<u64>| read.start < pages.end && pages.start < read.end;
+            let is_read =
+                self.shard(ino).get(&ino).is_some_and(|it| it.parked.iter().any(overlaps));
+            if is_read || Arc::strong_count(&self.writebacks) > 1 {
+                *explained.lock() = Instant::now();
+            }
+            explained.lock().elapsed() > UNSEEN_REQUEST_PATIENCE
+        };
+        let ranges = self.cached_pages(ino, pages.clone());
+        let notice = Blocking::start(move |watched| {
+            watched.this_thread();
+            ranges.into_iter().for_each(|range| _ = kernel.drop_range(ino, range));
+        });
+        notice.until_blocked(is_unexplained).await;
+    }
+
+    /// No cached write is between its copy and its landing, and no page lacks an earlier one.
+    pub(crate) fn between_writes(&self, ino: Ino) {
         self.with_refills(ino, std::mem::take);
     }
 
@@ -329,14 +362,18 @@ impl Kernel {
         })
     }
 
-    /// Drops the pages that a write which bypasses them overlaps. The caller must have no hold.
-    pub(crate) async fn bypassing(self: &Arc<Self>, ino: Ino, range: Range<u64>) {
+    /// The pages of `range` that the kernel may have.
+    fn cached_pages(&self, ino: Ino, range: Range<u64>) -> Vec<Range<u64>> {
         let range = pages_touched(range);
         let clip = |pages: &Range<u64>| pages.start.max(range.start)..pages.end.min(range.end);
-        let cached =
-            |cached: &Cached| cached.pages.overlapping(&range).map(clip).collect::<Vec<_>>();
-        let ranges = self.shard(ino).get(&ino).filter(|_| !range.is_empty()).map(cached);
-        if let Some(ranges) = ranges.filter(|ranges| !ranges.is_empty()) {
+        let cached = |cached: &Cached| cached.pages.overlapping(&range).map(clip).collect();
+        self.shard(ino).get(&ino).filter(|_| !range.is_empty()).map_or(Vec::new(), cached)
+    }
+
+    /// Drops the pages that a write which bypasses them overlaps. The caller must have no hold.
+    pub(crate) async fn bypassing(self: &Arc<Self>, ino: Ino, range: Range<u64>) {
+        let ranges = self.cached_pages(ino, range);
+        if !ranges.is_empty() {
             drop(self.invalidate(ino, ranges).await);
         }
     }

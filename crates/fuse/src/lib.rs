@@ -3,6 +3,7 @@
 //! Internal to Plait; the crate has no stable API.
 
 mod appends;
+mod blocking;
 mod caller;
 mod control;
 mod convert;

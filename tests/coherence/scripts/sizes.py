@@ -12,6 +12,7 @@ import sys
 import termios
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -168,7 +169,14 @@ def a_mode_reaches_a_node_that_has_just_extended_the_file(a: Path, b: Path) -> N
     """Until that write is known to have returned, the kernel is made to drop replies."""
     fd, turns = rw(a / "f"), shared_numbers(2)
     paths = [Path(f"/proc/self/fd/{fd}"), a / "f"]
-    pauses: list[Callable[[], None]] = [lambda: None, partial(time.sleep, 0.01)]
+    drain, pipe = os.pipe()
+    fcntl.fcntl(drain, fcntl.F_SETFL, os.O_NONBLOCK)
+    # The last one looks like a write to the file, to whoever sees only the call's number.
+    pauses: list[Callable[[], object]] = [
+        lambda: None,
+        partial(time.sleep, 0.01),
+        partial(os.write, pipe, bytes(PAGE)),
+    ]
     plans = [(p, pause, mode) for p in paths for pause in pauses for mode in (0o755, 0o644)]
 
     def write() -> None:
@@ -184,6 +192,8 @@ def a_mode_reaches_a_node_that_has_just_extended_the_file(a: Path, b: Path) -> N
             (b / "f").chmod(mode)
             expect(os.access(path, os.X_OK), mode == 0o755, f"turn {turn}")
             turns[1] = turn
+            with suppress(BlockingIOError):
+                os.read(drain, MIB)
 
     together(write, check)
 

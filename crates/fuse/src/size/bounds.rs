@@ -74,7 +74,7 @@ impl Bounds {
 
     /// The kernel has been seen with no more than `size`, since [`lowering`](Self::lowering).
     pub(super) fn lowered(&mut self, size: u64) {
-        let ceiling = self.since_lowering.max(size);
+        let ceiling = self.since_lowering.max(size.min(self.ceiling()));
         self.offered(ceiling);
         self.now.1 = ceiling;
     }
@@ -109,5 +109,8 @@ mod tests {
         bounds.raised(8);
         bounds.lowered(5);
         assert_eq!((bounds.now(), bounds.recent()), (8..=8, 5..=100));
+        bounds.lowering();
+        bounds.lowered(20);
+        assert_eq!(bounds.now(), 8..=8, "it raises nothing");
     }
 }

@@ -20,7 +20,6 @@
 //! Every read then reaches the daemon, which knows the real end; `stat` shows a reply that the
 //! kernel is made to drop. Whatever needs the real size makes the node watch again.
 
-mod blocking;
 mod bounds;
 mod clearing;
 pub(crate) mod probe;
@@ -37,18 +36,18 @@ use bytes::Bytes;
 use plait_client::{Client, Described, Hold, SizeWatcher};
 use plait_host::Sharded;
 use plait_proto::size::{Interest, SizeChange};
-use plait_proto::{FsError, FsResult, Ino, MAX_FILE_BYTES};
+use plait_proto::{Attr, FsError, FsResult, Ino, MAX_FILE_BYTES};
 use rustc_hash::FxHashMap;
 use tokio::sync::OwnedMutexGuard;
 use tokio::time::timeout;
 
-use self::blocking::{Blocking, Outcome};
 use self::bounds::Bounds;
 use self::probe::{Look, Probes};
 pub(crate) use self::replies::Route;
 pub(crate) use self::table::Need;
 use self::table::{File, Watch};
 pub(crate) use self::writes::Writing;
+use crate::blocking::{Blocking, Outcome};
 use crate::kernel::Kernel;
 use crate::shown::MARGIN;
 use crate::syscall::{IfRunning, is_behind};
@@ -220,38 +219,54 @@ impl Sizes {
         // Its hold could be what the call that has a page locked is waiting for.
         let found = Described { keep: None, ..found };
         Box::pin(async {
-            // A raise makes the kernel drop this reply, and go on with the mode that it has.
-            let if_running = |watch: &Watch| match watch.has_identity(&found.attr) {
-                true => IfRunning::Suspect,
-                false => IfRunning::Watch,
-            };
-            let writer = |watch: &mut Watch| (watch.extender, if_running(watch));
-            if let Some((thread, if_running)) = self.with_watch(ino, writer)
-                && lags
-            {
-                self.end_lag_of(ino, thread, if_running).await;
+            if let Some(thread) = self.with_watch(ino, |watch| watch.extender).filter(|_| lags) {
+                self.end_lag_of(ino, thread, IfRunning::Suspect).await;
             }
             if bounds.ceiling() > size {
                 self.lower(ino, size).await;
             }
-            self.raise_if_low(ino, |now| (now == cuts).then_some(size)).await;
+            if self.raise_if_low(ino, |now| (now == cuts).then_some(size)).await {
+                self.give_identity(&found.attr).await;
+            }
         })
         .await;
         Ok(found)
     }
 
-    /// Raises the kernel to the size that `wanted` gives, for the count of cuts by then.
-    async fn raise_if_low(self: &Arc<Self>, ino: Ino, wanted: impl FnOnce(u32) -> Option<u64>) {
+    /// A raise makes the kernel drop the reply that it is waiting for, and judge the caller by the
+    /// mode that it has. The reply to a probe comes after the raise, and is kept.
+    async fn give_identity(&self, attr: &Attr) {
+        let lacks = || self.with_watch(attr.ino, |watch| watch.has_identity(attr)) == Some(false);
+        let probe = async {
+            let _turn = self.turn(attr.ino).await;
+            if lacks() && !self.is_far(attr.ino) {
+                drop(self.try_to_lower(attr.ino).await);
+            }
+        };
+        if lacks() {
+            drop(timeout(LOWERING_TIMEOUT, probe).await);
+        }
+    }
+
+    /// Raises the kernel to the size that `wanted` gives, for the count of cuts by then. Says whether
+    /// that was needed.
+    async fn raise_if_low(
+        self: &Arc<Self>,
+        ino: Ino,
+        wanted: impl FnOnce(u32) -> Option<u64>,
+    ) -> bool {
         let is_overridable = !self.await_overriding(ino).await;
         let _turn = self.turn(ino).await;
-        if let Some(size) = self.with_watch(ino, |watch| watch.cuts()).and_then(wanted)
-            && self.with(ino, |file| Some(file.may_be_below(size))) == Some(true)
-        {
+        let is_low =
+            |size: &u64| self.with(ino, |file| Some(file.may_be_below(*size))) == Some(true);
+        let size = self.with_watch(ino, |watch| watch.cuts()).and_then(wanted).filter(is_low);
+        if let Some(size) = size {
             self.raise_unless_cut(ino, size).await;
         }
         if is_overridable {
             self.may_be_overridden(ino);
         }
+        size.is_some()
     }
 
     /// Comes first for a request that fills pages. The request shows that its thread has left an
@@ -386,7 +401,10 @@ impl Sizes {
         let look = self.probes.look(ino).await;
         let mut seen = 0;
         match look {
-            Look::Saw(size) => seen = size,
+            Look::Saw(size, identity) => {
+                seen = size;
+                self.with_watch(ino, |watch| watch.saw(identity));
+            }
             // If the file cannot be reached, replies are all that we have.
             Look::Unreachable => {}
             Look::Taken(probe, shown) => {
@@ -539,6 +557,7 @@ impl Sizes {
 
     /// Comes first for a request that has the inode's lock and is no write.
     pub(crate) fn inode_locked(&self, ino: Ino) {
+        self.kernel.between_writes(ino);
         self.with(ino, |file| {
             file.locked();
             file.watch.as_mut().map(|watch| watch.lags = false)

@@ -16,7 +16,7 @@ use rustc_hash::FxHashMap;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, SeekFrom, Statx, StatxFlags};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
-use super::blocking::{Blocking, Outcome};
+use crate::blocking::{Blocking, Outcome};
 
 /// No inode has this number.
 pub(crate) const DIRECTORY: INodeNo = INodeNo(u64::MAX - 1);
@@ -65,7 +65,7 @@ impl Drop for InodeLock {
 
 /// How a look at the kernel's size has ended.
 pub(super) enum Look {
-    Saw(u64),
+    Saw(u64, Identity),
     /// The kernel has taken the size of the probe's reply, and waits for a locked page. Once that is
     /// free, it clears whatever the page holds past that size.
     Taken(Blocking<Option<Statx>>, u64),
@@ -209,7 +209,7 @@ impl Probes {
         let probe = Probe::new(ino, None);
         let call = self.start(&probe, permit, |_, path| as_the_kernel_has_it(CWD, path));
         match call.until_blocked(|| probe.answered.lock().is_some()).await {
-            Outcome::Returned(Some(stat)) => Look::Saw(stat.stx_size),
+            Outcome::Returned(Some(stat)) => Look::Saw(stat.stx_size, Identity::in_kernel(&stat)),
             Outcome::Blocked(call) => Look::Taken(call, probe.answered.lock().unwrap_or(0)),
             Outcome::Returned(None) | Outcome::Unknown => Look::Unreachable,
         }

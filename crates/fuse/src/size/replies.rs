@@ -76,6 +76,10 @@ impl Sizes {
         match (file.watch.as_deref_mut(), route) {
             (Some(watch), _) if !watch.shows_real_size() => (size, is_lasting) = (FAR, false),
             (Some(watch), Route::Create) => size = size.max(watch.announced()),
+            // A greater size may count a write whose pages have yet to be dropped.
+            (_, Route::Probe) => {
+                size = size.min(file.bounds.as_ref().map_or(size, Bounds::ceiling))
+            }
             _ => {}
         }
         match (&mut file.bounds, route) {

@@ -209,11 +209,14 @@ impl Watch {
         self.identity == Some(Identity::of(attr))
     }
 
-    /// The kernel may take these attributes. While the size is far it is given them only with a
-    /// name, and may well drop them.
+    /// The kernel may take these attributes, or may drop them.
     pub(super) fn offered(&mut self, attr: &Attr) {
-        let is_kept = self.shows_real_size() || self.has_identity(attr);
-        self.identity = is_kept.then(|| Identity::of(attr));
+        self.identity.take_if(|identity| *identity != Identity::of(attr));
+    }
+
+    /// A probe has found this in the kernel.
+    pub(super) fn saw(&mut self, identity: Identity) {
+        self.identity = Some(identity);
     }
 
     /// Says whether a write at an earlier end is worth a look at its caller's flags.

@@ -1,7 +1,7 @@
-//! System calls that change the kernel's size of a file, and may then wait for a locked page.
+//! System calls that change the kernel's size or pages of a file, and may wait for a locked page.
 //!
 //! That page can belong to a request which waits for us, so nobody may wait for such a call to
-//! return. That its thread is in an uninterruptible sleep shows that the size has changed.
+//! return. That its thread is in an uninterruptible sleep shows that it has got that far.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
@@ -13,17 +13,17 @@ const LOOK_AGAIN: Duration = Duration::from_millis(1);
 
 /// Lets the work say which thread makes the call.
 #[derive(Clone, Default)]
-pub(super) struct Watched(Arc<AtomicU32>);
+pub(crate) struct Watched(Arc<AtomicU32>);
 
 impl Watched {
-    pub(super) fn this_thread(&self) -> u32 {
+    pub(crate) fn this_thread(&self) -> u32 {
         let thread = rustix::thread::gettid().as_raw_nonzero().get().unsigned_abs();
         self.0.store(thread, SeqCst);
         thread
     }
 
     /// From now on the thread may sleep for other reasons.
-    pub(super) fn has_returned(&self) {
+    pub(crate) fn has_returned(&self) {
         self.0.store(0, SeqCst);
     }
 
@@ -43,30 +43,30 @@ impl Watched {
     }
 }
 
-pub(super) enum Outcome<T> {
+pub(crate) enum Outcome<T> {
     Returned(T),
     Blocked(Blocking<T>),
     Unknown,
 }
 
-pub(super) struct Blocking<T> {
+pub(crate) struct Blocking<T> {
     work: JoinHandle<T>,
     watched: Watched,
 }
 
 impl<T: Send + 'static> Blocking<T> {
-    pub(super) fn start(work: impl FnOnce(Watched) -> T + Send + 'static) -> Self {
+    pub(crate) fn start(work: impl FnOnce(Watched) -> T + Send + 'static) -> Self {
         let watched = Watched::default();
         let theirs = watched.clone();
         Self { work: tokio::task::spawn_blocking(move || work(theirs)), watched }
     }
 
-    pub(super) async fn end(self) -> Option<T> {
+    pub(crate) async fn end(self) -> Option<T> {
         self.work.await.ok()
     }
 
     /// Waits until the call returns, or is blocked once `has_begun`.
-    pub(super) async fn until_blocked(mut self, has_begun: impl Fn() -> bool) -> Outcome<T> {
+    pub(crate) async fn until_blocked(mut self, has_begun: impl Fn() -> bool) -> Outcome<T> {
         loop {
             if let Ok(ended) = tokio::time::timeout(LOOK_AGAIN, &mut self.work).await {
                 return ended.map_or(Outcome::Unknown, Outcome::Returned);
