@@ -110,6 +110,18 @@ fn sizes_with_page_cache() {
 }
 
 #[test]
+fn modes() {
+    if require(maps_without_page_cache(), "Linux 6.6") {
+        check("", "modes");
+    }
+}
+
+#[test]
+fn modes_with_page_cache() {
+    check("page_cache", "modes");
+}
+
+#[test]
 fn tails() {
     if require(maps_without_page_cache(), "Linux 6.6") {
         check("", "tails");

@@ -96,6 +96,15 @@ fn pages_touched(range: Range<u64>) -> Range<u64> {
     range.start / page_bytes() * page_bytes()..range.end.next_multiple_of(page_bytes())
 }
 
+/// The pages that a cached write has unlocked before its request, and the one that it may not have:
+/// `fuse_fill_write_pages` keeps only a last page that it covers in part.
+fn split_at_lockable_page(written: Range<u64>) -> (Range<u64>, Range<u64>) {
+    let pages = pages_touched(written.clone());
+    let last = pages.end.saturating_sub(page_bytes()).max(pages.start);
+    let split = if written.start <= last && written.end == pages.end { pages.end } else { last };
+    (pages.start..split, split..pages.end)
+}
+
 fn remember(pages: &mut RangeSet<u64>, range: Range<u64>) {
     pages.insert(range);
     if let (Some(first), Some(last), true) = (pages.first(), pages.last(), pages.len() > MAX_RANGES)
@@ -154,7 +163,9 @@ impl Kernel {
         let is_ordered = match route {
             Route::Getattr { .. } => self.abi.get() >= Some(&ORDERS_GETATTR),
             Route::Lookup { .. } => self.abi.get() >= Some(&ORDERS_LOOKUP),
-            Route::Probe | Route::Create | Route::Setattr | Route::Link => false,
+            Route::Probe | Route::IdentityProbe | Route::Create | Route::Setattr | Route::Link => {
+                false
+            }
         };
         let Some((lifetime, _)) = described.keep.as_ref().filter(|_| is_ordered) else {
             return Duration::ZERO;
@@ -245,13 +256,25 @@ impl Kernel {
         self.writebacks.clone()
     }
 
-    /// Drops the pages that [may lack](Self::may_lack) a write. One that is locked with no request
-    /// to explain it is the write's own, which is not stale, and goes after the reply.
+    /// Drops the pages that [may lack](Self::may_lack) a write.
     pub(crate) async fn drop_refilled(self: &Arc<Self>, ino: Ino, written: Range<u64>) {
-        let (kernel, pages) = (self.clone(), pages_touched(written));
-        let explained = Mutex::new(Instant::now());
+        let (unlocked, last) = split_at_lockable_page(written);
+        tokio::join!(self.bypassing(ino, unlocked), self.drop_unless_own(ino, last));
+    }
+
+    /// Drops a write's last page. If that is locked with no request to explain it, the write itself
+    /// has it. It is then not stale, and goes after the reply.
+    async fn drop_unless_own(self: &Arc<Self>, ino: Ino, page: Range<u64>) {
+        let Some(page) = self.cached_pages(ino, page).pop() else { return };
+        let explained = Arc::new(Mutex::new(Instant::now()));
+        let (kernel, began, range) = (self.clone(), explained.clone(), page.clone());
+        let notice = Blocking::start(move |watched| {
+            *began.lock() = Instant::now();
+            watched.this_thread();
+            kernel.drop_range(ino, range);
+        });
         let is_unexplained = || {
-            let overlaps = |read: &Range<u64>| read.start < pages.end && pages.start < read.end;
+            let overlaps = |read: &Range<u64>| read.start < page.end && page.start < read.end;
             let is_read =
                 self.shard(ino).get(&ino).is_some_and(|it| it.parked.iter().any(overlaps));
             if is_read || Arc::strong_count(&self.writebacks) > 1 {
@@ -259,11 +282,6 @@ impl Kernel {
             }
             explained.lock().elapsed() > UNSEEN_REQUEST_PATIENCE
         };
-        let ranges = self.cached_pages(ino, pages.clone());
-        let notice = Blocking::start(move |watched| {
-            watched.this_thread();
-            ranges.into_iter().for_each(|range| _ = kernel.drop_range(ino, range));
-        });
         notice.until_blocked(is_unexplained).await;
     }
 
@@ -466,5 +484,18 @@ impl Above for Kernel {
 
     fn has_data(&self, ino: Ino) -> bool {
         self.has_pages(ino)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_write_can_keep_only_a_last_page_that_it_covers_in_part() {
+        let page = page_bytes();
+        assert_eq!(split_at_lockable_page(1..2 * page), (0..2 * page, 2 * page..2 * page));
+        assert_eq!(split_at_lockable_page(0..page + 1), (0..page, page..2 * page));
+        assert_eq!(split_at_lockable_page(1..page), (0..0, 0..page));
     }
 }

@@ -26,6 +26,8 @@ struct Resident {
     lookups: u64,
     access: Option<Access>,
     doubt: Option<Box<Doubt>>,
+    /// The access has changed, and no probe has seen that in the kernel.
+    is_unconfirmed: bool,
     /// Of what is not a regular file, for [`removed`](crate::removed).
     attr: Option<Box<Attr>>,
 }
@@ -39,6 +41,7 @@ impl Resident {
                 || self.doubt.as_ref().is_some_and(|doubt| doubt.owner);
             let changed = attr.file().is_none().then(Instant::now);
             self.doubt = Some(Box::new(Doubt { changed, owner }));
+            self.is_unconfirmed = true;
         }
         match &mut self.attr {
             Some(kept) => (**kept).clone_from(attr),
@@ -78,6 +81,16 @@ impl Residents {
         self.0.lock(attr.ino.0).entry(attr.ino).or_default().show(attr);
     }
 
+    /// As `show`, for what a `chmod` or `chown` here has made. The kernel has that before the call
+    /// returns, so it needs no probe.
+    pub(crate) fn show_own(&self, attr: &Attr) {
+        let mut shard = self.0.lock(attr.ino.0);
+        let resident = shard.entry(attr.ino).or_default();
+        let was_unconfirmed = resident.is_unconfirmed;
+        resident.show(attr);
+        resident.is_unconfirmed = was_unconfirmed;
+    }
+
     /// As `show`, for the reply to a SETATTR, which the kernel never discards.
     pub(crate) fn show_set(&self, attr: &Attr) {
         let mut shard = self.0.lock(attr.ino.0);
@@ -101,6 +114,29 @@ impl Residents {
         if is_settled || certainty != Certainty::Sure {
             all.push(Checked::Access(ino, access.clone()));
         }
+    }
+
+    /// Whether these are a regular file's attributes, and the kernel may have an earlier mode or owner.
+    pub(crate) fn may_lack(&self, attr: &Attr) -> bool {
+        let is_unconfirmed = |resident: &Resident| {
+            resident.access.as_ref().is_some_and(|access| !access.is_of(attr))
+                || resident.is_unconfirmed
+        };
+        attr.file().is_some() && self.0.lock(attr.ino.0).get(&attr.ino).is_some_and(is_unconfirmed)
+    }
+
+    /// Whether a regular file has been shown with a new [`Access`] since its last SETATTR.
+    pub(crate) fn is_in_doubt(&self, ino: Ino) -> bool {
+        let is_in_doubt = |resident: &Resident| resident.attr.is_none() && resident.doubt.is_some();
+        self.0.lock(ino.0).get(&ino).is_some_and(is_in_doubt)
+    }
+
+    /// Says whether the kernel has what it was last told, by a test of what a probe has seen there.
+    pub(crate) fn confirm(&self, ino: Ino, is_seen: impl FnOnce(&Access) -> bool) -> bool {
+        let mut shard = self.0.lock(ino.0);
+        let Some(resident) = shard.get_mut(&ino) else { return true };
+        resident.is_unconfirmed &= !resident.access.as_ref().is_none_or(is_seen);
+        !resident.is_unconfirmed
     }
 
     /// The last attributes shown, unless it is a regular file.

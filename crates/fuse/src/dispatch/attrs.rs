@@ -20,9 +20,11 @@ impl Fs {
     pub(crate) fn show(&self, found: &Described, route: Route) -> (Duration, FileAttr) {
         let residents = &self.kernel.residents;
         match route {
-            Route::Lookup { .. } | Route::Probe | Route::Create | Route::Link => {
-                residents.give_attr(&found.attr)
-            }
+            Route::Lookup { .. }
+            | Route::Probe
+            | Route::IdentityProbe
+            | Route::Create
+            | Route::Link => residents.give_attr(&found.attr),
             Route::Getattr { .. } => residents.show(&found.attr),
             Route::Setattr => residents.show_set(&found.attr),
         }
@@ -75,10 +77,7 @@ impl Fs {
             self.client.start(async move {
                 match fs.client.getattr(ino).await {
                     Ok(found) => {
-                        let wants_lock = fs.sizes.probes.wants_lock(thread);
-                        let route =
-                            if wants_lock { Route::Lookup { thread } } else { Route::Probe };
-                        let attr = fs.show_once(found.attr, route);
+                        let attr = fs.show_once(found.attr, fs.sizes.probes.route(thread));
                         reply.entry(&Duration::ZERO, &attr, GENERATION);
                         fs.sizes.probes.answered(thread, attr.size);
                     }

@@ -22,6 +22,7 @@
 
 mod bounds;
 mod clearing;
+mod identity;
 pub(crate) mod probe;
 mod replies;
 mod table;
@@ -36,7 +37,7 @@ use bytes::Bytes;
 use plait_client::{Client, Described, Hold, SizeWatcher};
 use plait_host::Sharded;
 use plait_proto::size::{Interest, SizeChange};
-use plait_proto::{Attr, FsError, FsResult, Ino, MAX_FILE_BYTES};
+use plait_proto::{FsError, FsResult, Ino, MAX_FILE_BYTES};
 use rustc_hash::FxHashMap;
 use tokio::sync::OwnedMutexGuard;
 use tokio::time::timeout;
@@ -225,36 +226,14 @@ impl Sizes {
             if bounds.ceiling() > size {
                 self.lower(ino, size).await;
             }
-            if self.raise_if_low(ino, |now| (now == cuts).then_some(size)).await {
-                self.give_identity(&found.attr).await;
-            }
+            self.raise_if_low(ino, |now| (now == cuts).then_some(size)).await;
         })
         .await;
         Ok(found)
     }
 
-    /// A raise makes the kernel drop the reply that it is waiting for, and judge the caller by the
-    /// mode that it has. The reply to a probe comes after the raise, and is kept.
-    async fn give_identity(&self, attr: &Attr) {
-        let lacks = || self.with_watch(attr.ino, |watch| watch.has_identity(attr)) == Some(false);
-        let probe = async {
-            let _turn = self.turn(attr.ino).await;
-            if lacks() && !self.is_far(attr.ino) {
-                drop(self.try_to_lower(attr.ino).await);
-            }
-        };
-        if lacks() {
-            drop(timeout(LOWERING_TIMEOUT, probe).await);
-        }
-    }
-
-    /// Raises the kernel to the size that `wanted` gives, for the count of cuts by then. Says whether
-    /// that was needed.
-    async fn raise_if_low(
-        self: &Arc<Self>,
-        ino: Ino,
-        wanted: impl FnOnce(u32) -> Option<u64>,
-    ) -> bool {
+    /// Raises the kernel to the size that `wanted` gives, for the count of cuts by then.
+    async fn raise_if_low(self: &Arc<Self>, ino: Ino, wanted: impl FnOnce(u32) -> Option<u64>) {
         let is_overridable = !self.await_overriding(ino).await;
         let _turn = self.turn(ino).await;
         let is_low =
@@ -266,7 +245,6 @@ impl Sizes {
         if is_overridable {
             self.may_be_overridden(ino);
         }
-        size.is_some()
     }
 
     /// Comes first for a request that fills pages. The request shows that its thread has left an
@@ -398,13 +376,10 @@ impl Sizes {
     /// Says whether the kernel has listened. The caller has the turn.
     async fn try_to_lower(&self, ino: Ino) -> FsResult<bool> {
         self.with_bounds(ino, Bounds::lowering);
-        let look = self.probes.look(ino).await;
+        let look = self.probes.look(ino, Route::Probe).await;
         let mut seen = 0;
         match look {
-            Look::Saw(size, identity) => {
-                seen = size;
-                self.with_watch(ino, |watch| watch.saw(identity));
-            }
+            Look::Saw(size, _) => seen = size,
             // If the file cannot be reached, replies are all that we have.
             Look::Unreachable => {}
             Look::Taken(probe, shown) => {

@@ -11,11 +11,13 @@ use std::time::{Duration, SystemTime};
 
 use fuser::{Errno, FileAttr, FileType, INodeNo, ReplyLseek};
 use parking_lot::Mutex;
+use plait_proto::rights::Access;
 use plait_proto::{Attr, Ino};
 use rustc_hash::FxHashMap;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, SeekFrom, Statx, StatxFlags};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
+use super::Route;
 use crate::blocking::{Blocking, Outcome};
 
 /// No inode has this number.
@@ -29,15 +31,25 @@ const MAX_LOCKERS: usize = 64;
 
 /// The attributes by which the kernel decides what a caller may do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Identity([u32; 4]);
+pub(super) struct Identity {
+    mode: u16,
+    uid: u32,
+    gid: u32,
+    nlink: u32,
+}
 
 impl Identity {
     pub(super) fn of(attr: &Attr) -> Self {
-        Self([attr.mode.into(), attr.uid, attr.gid, attr.nlink])
+        Self { mode: attr.mode, uid: attr.uid, gid: attr.gid, nlink: attr.nlink }
     }
 
     fn in_kernel(stat: &Statx) -> Self {
-        Self([(stat.stx_mode & 0o7777).into(), stat.stx_uid, stat.stx_gid, stat.stx_nlink])
+        let mode = stat.stx_mode & 0o7777;
+        Self { mode, uid: stat.stx_uid, gid: stat.stx_gid, nlink: stat.stx_nlink }
+    }
+
+    pub(super) fn grants(self, access: &Access) -> bool {
+        (self.mode, self.uid, self.gid) == (access.mode, access.uid, access.gid)
     }
 }
 
@@ -75,6 +87,8 @@ pub(super) enum Look {
 
 struct Probe {
     ino: Ino,
+    /// How its lookup is to be answered, unless that is as any other thread's.
+    route: Option<Route>,
     /// The size in the reply to its lookup.
     answered: Mutex<Option<u64>>,
     identity: Mutex<Option<Identity>>,
@@ -162,6 +176,11 @@ impl Probes {
         self.of_thread(thread).is_some_and(|probe| probe.locked.lock().is_some())
     }
 
+    /// How to answer the lookup of a probe's thread.
+    pub(crate) fn route(&self, thread: u32) -> Route {
+        self.of_thread(thread).and_then(|probe| probe.route).unwrap_or(Route::Lookup { thread })
+    }
+
     /// The thread's lookup has had its reply.
     pub(crate) fn answered(&self, thread: u32, size: u64) {
         self.of_thread(thread).inspect(|probe| *probe.answered.lock() = Some(size));
@@ -204,9 +223,9 @@ impl Probes {
     }
 
     /// Makes the kernel look the file up, and says what size it has afterwards.
-    pub(super) async fn look(&self, ino: Ino) -> Look {
+    pub(super) async fn look(&self, ino: Ino, route: Route) -> Look {
         let Ok(permit) = self.looks.clone().acquire_owned().await else { return Look::Unreachable };
-        let probe = Probe::new(ino, None);
+        let probe = Probe::new(ino, Some(route), None);
         let call = self.start(&probe, permit, |_, path| as_the_kernel_has_it(CWD, path));
         match call.until_blocked(|| probe.answered.lock().is_some()).await {
             Outcome::Returned(Some(stat)) => Look::Saw(stat.stx_size, Identity::in_kernel(&stat)),
@@ -219,7 +238,7 @@ impl Probes {
     pub(super) async fn lock(&self, ino: Ino) -> Option<InodeLock> {
         let permit = self.lockers.clone().acquire_owned().await.ok()?;
         let (sender, locked) = oneshot::channel();
-        let probe = Probe::new(ino, Some(sender));
+        let probe = Probe::new(ino, None, Some(sender));
         let call = self.start(&probe, permit, |probe, path| {
             let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::NOCTTY;
             let file = rustix::fs::open(path, flags, Mode::empty()).ok()?;
@@ -236,8 +255,12 @@ impl Probes {
 }
 
 impl Probe {
-    fn new(ino: Ino, locked: Option<oneshot::Sender<InodeLock>>) -> Arc<Self> {
+    fn new(
+        ino: Ino,
+        route: Option<Route>,
+        locked: Option<oneshot::Sender<InodeLock>>,
+    ) -> Arc<Self> {
         let (answered, identity) = Default::default();
-        Arc::new(Self { ino, answered, identity, locked: Mutex::new(locked) })
+        Arc::new(Self { ino, route, answered, identity, locked: Mutex::new(locked) })
     }
 }

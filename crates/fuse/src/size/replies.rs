@@ -18,6 +18,8 @@ pub(crate) enum Route {
     Lookup { thread: u32 },
     /// They answer the lookup of a [probe](super::probe).
     Probe,
+    /// As `Probe`, but they must clear no page. See [`identity`](super::identity).
+    IdentityProbe,
     /// They come with a name that was just made, and nothing can overtake them.
     Create,
     /// They answer a change under the inode's lock, and nothing can overtake them.
@@ -49,6 +51,11 @@ fn must_be_dropped(file: &File, attr: &Attr, route: Route) -> bool {
             !watch.shows_real_size() || lags || (watch.is_paged && could_clear_data(file, attr))
         }
         Route::Lookup { .. } => watch.shows_real_size() && (lags || could_clear_data(file, attr)),
+        Route::IdentityProbe => {
+            let would_change =
+                |own: &Bounds| own.floor() != own.ceiling() || attr.size < own.floor();
+            lags || (watch.is_paged && file.bounds.as_ref().is_none_or(would_change))
+        }
         _ => false,
     }
 }
@@ -77,7 +84,7 @@ impl Sizes {
             (Some(watch), _) if !watch.shows_real_size() => (size, is_lasting) = (FAR, false),
             (Some(watch), Route::Create) => size = size.max(watch.announced()),
             // A greater size may count a write whose pages have yet to be dropped.
-            (_, Route::Probe) => {
+            (_, Route::Probe | Route::IdentityProbe) => {
                 size = size.min(file.bounds.as_ref().map_or(size, Bounds::ceiling))
             }
             _ => {}
@@ -129,16 +136,24 @@ impl Sizes {
     /// The answer to a GETATTR that names no open file: for `stat`, or for a check of permissions.
     /// A program may map or send all that `stat` has shown, even if the kernel drops the reply.
     pub(crate) async fn describe(self: &Arc<Self>, ino: Ino) -> FsResult<Described> {
-        let found = self.refresh(ino).await?;
+        let mut found = self.refresh(ino).await?;
         // A lease that caches shows that the writers have gone.
         let must_watch = |watch: &mut Watch| {
             !watch.shows_real_size() && (found.keep.is_some() || !watch.has_identity(&found.attr))
         };
-        if self.with_watch(ino, must_watch) != Some(true) {
+        if self.with_watch(ino, must_watch) == Some(true) {
+            drop(found);
+            found = Box::pin(self.make_exact(ino)).await?;
+        }
+        if !self.kernel.residents.may_lack(&found.attr) {
             return Ok(found);
         }
         drop(found);
-        Box::pin(self.make_exact(ino)).await
+        Box::pin(async {
+            self.give_identity(ino).await;
+            self.refresh(ino).await
+        })
+        .await
     }
 
     /// Comes before a change whose reply would otherwise lower the size from [`FAR`].
@@ -165,7 +180,12 @@ impl Sizes {
             file.watch.as_deref_mut().map(Watch::overriding)
         });
         if pin.is_none() {
-            return Ok(attr);
+            if !self.kernel.residents.is_in_doubt(ino) {
+                return Ok(attr);
+            }
+            // The kernel may have been given a later mode, which this reply must not undo.
+            let latest = Box::pin(self.client.getattr(ino)).await;
+            return Ok(latest.map_or(attr, |found| found.attr));
         }
         let attr = self.client.getattr(ino).await?.attr;
         self.with_watch(ino, |watch| watch.overriding_size = attr.size);

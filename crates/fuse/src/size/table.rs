@@ -214,11 +214,6 @@ impl Watch {
         self.identity.take_if(|identity| *identity != Identity::of(attr));
     }
 
-    /// A probe has found this in the kernel.
-    pub(super) fn saw(&mut self, identity: Identity) {
-        self.identity = Some(identity);
-    }
-
     /// Says whether a write at an earlier end is worth a look at its caller's flags.
     pub(super) fn check_write(&mut self) -> bool {
         self.checked_writes = self.checked_writes.saturating_add(1);
@@ -231,7 +226,7 @@ impl Watch {
 }
 
 /// Counts the replies that set the kernel's size whatever has overtaken them. The counts wrap.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Overriding {
     sent: u16,
     arrived: u16,
