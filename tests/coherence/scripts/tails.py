@@ -168,6 +168,41 @@ def stores_into_a_growing_file_leave_no_zeros(a: Path, b: Path) -> None:
         expect((a / name).read_bytes().count(0), 0, "zeros stored")
 
 
+def first_store_beside(a: Path, b: Path, step: Callable[[Path, int], object]) -> None:
+    """Each round stores once to a new file that the other node keeps extending."""
+
+    def write(path: Path, shared: memoryview) -> None:
+        fd = rw(path)
+        while not shared[1]:
+            shared[0] += os.write(fd, b"x" * (10 if shared[0] % 3 else 1000))
+
+    def store(path: Path, shared: memoryview) -> None:
+        try:
+            fd = rw(path)
+            start = map_to_store(fd)
+            while shared[0] < 2000:
+                os.pread(fd, 1, 0)
+            store_last(fd, start, shared[0])
+        finally:
+            shared[1] = 1
+
+    def repeat(path: Path, shared: memoryview) -> None:
+        fd = rw(path)
+        while not shared[1]:
+            step(path, fd)
+
+    for name in map(str, rounds()):
+        shared, jobs = shared_numbers(2), [(write, a), (store, b), (repeat, b)]
+        together(*(partial(job, mount / name, shared) for job, mount in jobs))
+        expect((a / name).read_bytes().count(0), 0, "zeros stored")
+
+
+@case
+def a_first_store_beside_a_chmod_leaves_no_zeros(a: Path, b: Path) -> None:
+    """That reply sets the kernel's size, and was made when the file had no page yet."""
+    first_store_beside(a, b, lambda _, fd: os.fchmod(fd, 0o644))
+
+
 @case
 def a_write_past_the_end_clears_nothing_that_another_node_has_put_there(a: Path, b: Path) -> None:
     """In each round one node skips half of a page, which the other fills at the same time."""

@@ -194,11 +194,9 @@ impl Sizes {
             self.truncating(ino, thread, attr.size);
             return Ok(attr);
         }
-        // A reply that raised the size itself would clear the cached bytes past the old one.
-        let is_low = |file: &mut File| {
-            Some(file.bounds.as_ref()?.floor() < attr.size && file.watch.as_ref()?.is_paged)
-        };
-        if self.with(ino, is_low) == Some(true) {
+        // A reply that raised the size itself would clear the cached bytes past the old one. The
+        // file's first page may be filled while the reply is on its way.
+        if self.with_bounds(ino, |bounds| bounds.floor() < attr.size) == Some(true) {
             self.raise(ino, attr.size).await;
         }
         Ok(attr)
