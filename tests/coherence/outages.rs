@@ -60,6 +60,11 @@ fn slow_polls_give_real_sizes() {
 }
 
 #[test]
+fn a_locked_file_takes_one_probe() {
+    script(&cluster().start(), "stalls", &["stats-of-a-locked-file-share-one-probe"]);
+}
+
+#[test]
 fn waiting_lookups_hold_no_directory() {
     script(&cluster().start(), "stalls", &["waiting-stat-leaves-its-directory-alone"]);
 }

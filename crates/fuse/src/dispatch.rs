@@ -196,7 +196,10 @@ impl Filesystem for Dispatcher {
             }
             fs.sizes.overriding(caller.pid, size, fs.set_attr(caller, set).await?).await
         };
-        self.0.serve_locked(locks, req, reply, work, |fs, reply, attr| {
+        self.0.serve_locked(locks, req, reply, work, move |fs, reply, attr| {
+            if mode.is_some() || uid.or(gid).is_some() {
+                fs.kernel.residents.show_own(&attr);
+            }
             reply.attr(&Duration::ZERO, &fs.show_once(attr, Route::Setattr))
         });
     }

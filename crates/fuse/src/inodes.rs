@@ -230,11 +230,7 @@ impl Fs {
                 set.apply(&mut attr, plait_host::wall_clock().into()).map(|()| attr)
             })
         };
-        let attr = self.as_caller(process, Scope::of(&[ino]), change).await?;
-        if attr.file().is_some() && (set.mode.is_some() || set.uid.or(set.gid).is_some()) {
-            self.kernel.residents.show_own(&attr);
-        }
-        Ok(attr)
+        self.as_caller(process, Scope::of(&[ino]), change).await
     }
 
     pub(crate) async fn set_layout(

@@ -81,7 +81,7 @@ impl Residents {
         self.0.lock(attr.ino.0).entry(attr.ino).or_default().show(attr);
     }
 
-    /// As `show`, for what a `chmod` or `chown` here has made. The kernel has that before the call
+    /// As `show`, before the reply to a `chmod` or `chown`. The kernel has that before the call
     /// returns, so it needs no probe.
     pub(crate) fn show_own(&self, attr: &Attr) {
         let mut shard = self.0.lock(attr.ino.0);
@@ -123,6 +123,10 @@ impl Residents {
                 || resident.is_unconfirmed
         };
         attr.file().is_some() && self.0.lock(attr.ino.0).get(&attr.ino).is_some_and(is_unconfirmed)
+    }
+
+    pub(crate) fn is_unconfirmed(&self, ino: Ino) -> bool {
+        self.0.lock(ino.0).get(&ino).is_some_and(|resident| resident.is_unconfirmed)
     }
 
     /// Whether a regular file has been shown with a new [`Access`] since its last SETATTR.

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from asynchronous import AIO_CALLS, address_of
@@ -236,6 +237,34 @@ def stat_gives_no_size_between_an_extension_and_a_write(a: Path, b: Path) -> Non
         os.posix_fallocate(writer, MIB + 2000, 7000)
         os.pwrite(writer, b"inside", MIB + 5000)
     expect(size.result() in (2000, 9000), True, "the file has had that size")
+
+
+@case
+def stats_of_a_locked_file_share_one_probe(a: Path, b: Path) -> None:
+    """During the copy the kernel takes no new mode. Other files need the rest of the probes."""
+    away, there = on_targets(Meter(), b)
+    os.pwrite(rw(away / "source", os.O_DIRECT), mmap.mmap(-1, MIB), 0)
+    source, target = ro(a / "0/source"), rw(a / "1/target")
+    os.fstat(source)
+    tasks = Path(f"/proc/{daemon('mnt0')}/task")
+
+    def probes() -> int:
+        """Only a probe's thread has a table of descriptors with just one in it."""
+        count = 0
+        for task in tasks.iterdir():
+            with suppress(OSError):
+                count += len(os.listdir(task / "fd")) == 1
+        return count
+
+    with stopped("oss0"):
+        copy = Child(os.copy_file_range, source, target, MIB, 0, 0)
+        expect(copy.ends_within(0.5), False, "the copy waits")
+        (there / "target").chmod(0o755)
+        for _ in range(5):
+            expect(os.fstat(target).st_mode & 0o777, 0o755, "mode")
+        at_most(probes(), 1, "waiting probes")
+    expect(copy.result(), MIB, "copied")
+    expect(os.access(a / "1/target", os.X_OK), True, "the new mode")
 
 
 @case

@@ -34,6 +34,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use plait_client::{Client, Described, Hold, SizeWatcher};
 use plait_host::Sharded;
 use plait_proto::size::{Interest, SizeChange};
@@ -77,6 +78,8 @@ pub(crate) struct Sizes {
     /// Bounded by the kernel's inode cache.
     files: Sharded<FxHashMap<Ino, File>>,
     pub(crate) probes: Probes,
+    /// See [`identity`]. Each of these files is in the kernel's inode cache.
+    identity_lockers: Mutex<FxHashMap<Ino, tokio::time::Instant>>,
 }
 
 /// Keeps a file watched: for as long as it is open, or while a call needs its exact size.
@@ -114,7 +117,8 @@ impl Drop for Watching {
 impl Sizes {
     pub(crate) fn new(client: Client, kernel: Arc<Kernel>, mount_point: &Path) -> Arc<Self> {
         let probes = Probes::new(mount_point);
-        let sizes = Arc::new(Self { client, kernel, files: Sharded::default(), probes });
+        let (files, identity_lockers) = Default::default();
+        let sizes = Arc::new(Self { client, kernel, files, probes, identity_lockers });
         sizes.client.set_size_watcher(Arc::<Self>::downgrade(&sizes));
         sizes
     }

@@ -137,8 +137,14 @@ impl Sizes {
     }
 
     /// Comes first for a thread's request for attributes, which no write makes after its data.
+    /// The thread has also taken in every earlier reply.
     pub(crate) fn asked_by(&self, ino: Ino, thread: u32) {
-        self.with_watch(ino, |watch| watch.has_returned(thread));
+        self.with(ino, |file| {
+            if file.overriding.thread() == thread && thread != 0 {
+                file.overriding.arrive(file.overriding);
+            }
+            file.watch.as_mut().map(|watch| watch.has_returned(thread))
+        });
     }
 
     /// The kernel has counted the write by which a thread extended the file, if that thread is seen
