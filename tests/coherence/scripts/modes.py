@@ -40,6 +40,11 @@ def check_while_open(a: Path, b: Path, worker: Path, work: Callable[[int], objec
     check_beside(a, b, paths, lambda: work(fd))
 
 
+def write_and_cut(fd: int) -> None:
+    os.pwrite(fd, b"xx", 0)
+    os.ftruncate(fd, 0)
+
+
 @case
 def beside_appends(a: Path, b: Path) -> None:
     check_while_open(a, b, a, lambda fd: os.write(fd, b"x" * 100))
@@ -67,7 +72,7 @@ def beside_stores(a: Path, b: Path) -> None:
 
 @case
 def beside_truncates(a: Path, b: Path) -> None:
-    check_while_open(a, b, a, lambda fd: (os.write(fd, b"x"), os.ftruncate(fd, 0)))
+    check_while_open(a, b, a, write_and_cut)
 
 
 @case
@@ -77,7 +82,7 @@ def beside_remote_appends(a: Path, b: Path) -> None:
 
 @case
 def beside_remote_truncates(a: Path, b: Path) -> None:
-    check_while_open(a, b, b, lambda fd: (os.pwrite(fd, b"xx", 0), os.ftruncate(fd, 0)))
+    check_while_open(a, b, b, write_and_cut)
 
 
 @case
