@@ -29,8 +29,15 @@ const READ_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 struct Waiter {
-    interrupted: watch::Sender<bool>,
+    /// Few requests ever need this, and every one that waits would pay for making it.
+    interrupted: Option<watch::Sender<bool>>,
     watched: Option<Watched>,
+}
+
+impl Waiter {
+    fn interrupted(&mut self) -> &watch::Sender<bool> {
+        self.interrupted.get_or_insert_default()
+    }
 }
 
 struct Watched {
@@ -58,12 +65,12 @@ pub(crate) struct Interrupts {
 
 impl Interrupts {
     pub(crate) fn raise(&self, id: RequestId) {
-        self.waiters.lock(id.0).get(&id).map(|waiter| waiter.interrupted.send_replace(true));
+        self.waiters.lock(id.0).get_mut(&id).map(|waiter| waiter.interrupted().send_replace(true));
     }
 
     /// Resolves when a signal reaches the process that made request `id`, which is being served.
     pub(crate) async fn raised(&self, id: RequestId) {
-        let mut signal = self.waiters.lock(id.0).entry(id).or_default().interrupted.subscribe();
+        let mut signal = self.waiters.lock(id.0).entry(id).or_default().interrupted().subscribe();
         drop(signal.wait_for(|raised| *raised).await);
     }
 

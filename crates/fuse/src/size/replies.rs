@@ -114,8 +114,8 @@ impl Sizes {
     /// If it took their size, it would show the end of the old last page as data.
     pub(crate) fn outruns_pages(&self, attr: &Attr) -> bool {
         attr.file().is_some()
-            && self.kernel.has_pages(attr.ino)
             && self.with_bounds(attr.ino, |bounds| attr.size > bounds.ceiling()) == Some(true)
+            && self.kernel.has_pages(attr.ino)
     }
 
     /// Drops the pages that `found` [outruns](Self::outruns_pages).
