@@ -132,15 +132,17 @@ def zeros_stored_beside_truncates_on_one_node_are_kept(a: Path, b: Path) -> None
         expect((b / name).read_bytes(), wanted, "the records")
 
 
+def keep_extending(path: Path, shared: memoryview) -> None:
+    """Counts the bytes in `shared[0]`, until `shared[1]` is set."""
+    fd = rw(path)
+    while not shared[1]:
+        shared[0] += os.write(fd, b"x" * (10 if shared[0] % 3 else 1000))
+
+
 @case
 def stores_into_a_growing_file_leave_no_zeros(a: Path, b: Path) -> None:
     """Each round begins on a node that has stopped listening, and lets it try to stop again. In
     every fourth, replies to `fchmod` set the kernel's size too."""
-
-    def write(path: Path, shared: memoryview) -> None:
-        fd = rw(path)
-        while not shared[1]:
-            shared[0] += os.write(fd, b"x" * (10 if shared[0] % 3 else 1000))
 
     def store(path: Path, shared: memoryview) -> None:
         try:
@@ -163,18 +165,13 @@ def stores_into_a_growing_file_leave_no_zeros(a: Path, b: Path) -> None:
 
     for n in range(16):
         name, shared = str(n), shared_numbers(2)
-        jobs = [(write, a), (store, b), (change, b)][: 3 if n % 4 == 3 else 2]
+        jobs = [(keep_extending, a), (store, b), (change, b)][: 3 if n % 4 == 3 else 2]
         together(*(partial(job, mount / name, shared) for job, mount in jobs))
         expect((a / name).read_bytes().count(0), 0, "zeros stored")
 
 
 def first_store_beside(a: Path, b: Path, step: Callable[[Path, int], object]) -> None:
     """Each round stores once to a new file that the other node keeps extending."""
-
-    def write(path: Path, shared: memoryview) -> None:
-        fd = rw(path)
-        while not shared[1]:
-            shared[0] += os.write(fd, b"x" * (10 if shared[0] % 3 else 1000))
 
     def store(path: Path, shared: memoryview) -> None:
         try:
@@ -192,7 +189,7 @@ def first_store_beside(a: Path, b: Path, step: Callable[[Path, int], object]) ->
             step(path, fd)
 
     for name in map(str, rounds()):
-        shared, jobs = shared_numbers(2), [(write, a), (store, b), (repeat, b)]
+        shared, jobs = shared_numbers(2), [(keep_extending, a), (store, b), (repeat, b)]
         together(*(partial(job, mount / name, shared) for job, mount in jobs))
         expect((a / name).read_bytes().count(0), 0, "zeros stored")
 
