@@ -75,7 +75,9 @@ fn odd_names_stay_text_and_a_closed_pipe_is_quiet() {
     }
 
     for command in ["getstripe -r mnt0", "df mnt0", "status", "stats --json mnt0"] {
-        let closed = format!("exec 3> >(:); wait $!; exec plait {command} >&3");
+        // The FIFO's only reader is closed before the command starts.
+        let pipe = "mkfifo $SCRATCH/pipe; exec 4<>$SCRATCH/pipe 3>$SCRATCH/pipe 4<&-";
+        let closed = format!("{pipe}; rm $SCRATCH/pipe; exec plait {command} >&3");
         let output = script(&cluster, &closed).output();
         assert_eq!((output.status.code(), &*output.stderr), (Some(141), ""), "{output}");
     }
