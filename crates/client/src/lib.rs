@@ -20,6 +20,7 @@ mod file;
 mod flush;
 mod hold;
 mod jobs;
+mod layouts;
 mod listing;
 mod locks;
 mod losses;

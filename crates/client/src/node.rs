@@ -14,6 +14,7 @@ use tokio::sync::Notify;
 pub(crate) use self::clock::Clock;
 use crate::announce::Watchers;
 use crate::data_cache::FileData;
+use crate::layouts::Layouts;
 use crate::names::Names;
 use crate::pages::Pages;
 use crate::siblings::Siblings;
@@ -252,12 +253,17 @@ impl State {
         }
     }
 
-    pub(crate) fn learn(&mut self, entry: &Entry) {
+    pub(crate) fn learn(&mut self, entry: &Entry, layouts: &Layouts) {
         self.lost = self.lost.max(entry.attr.lost);
         if entry.stamp <= self.attr_stamp {
             return;
         }
         let mut attr = entry.attr.clone();
+        match (attr.file_mut(), self.attr.as_ref().and_then(Attr::file)) {
+            (Some(new), Some(old)) if new.layout == old.layout => new.layout = old.layout.clone(),
+            (Some(new), _) => layouts.share(&mut new.layout),
+            (None, _) => {}
+        }
         // Our last read may not have reached the MDS yet.
         if let Some(old) = self.attr.as_ref().filter(|old| old.atime == old.read) {
             attr.accessed(old.read, self.now());

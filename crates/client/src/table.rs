@@ -13,6 +13,7 @@ use rustc_hash::FxHashMap;
 use tokio::sync::Notify;
 
 use crate::Client;
+use crate::layouts::Layouts;
 use crate::names::Names;
 use crate::node::{Accepted, Clock, Node, Phase, State};
 use crate::session::Origin;
@@ -34,6 +35,7 @@ pub(crate) struct Table {
     nodes: Sharded<Nodes>,
     /// Each node once, in the order that the evictor will visit them.
     queue: Mutex<VecDeque<Ino>>,
+    layouts: Layouts,
     pub clock: Arc<Clock>,
     pub bytes: AtomicU64,
     pub leases: AtomicU64,
@@ -111,7 +113,7 @@ impl Client {
         let node = self.table.get(entry.attr.ino);
         let mut state = node.state.lock();
         if faithful || entry.grant.is_some() {
-            state.learn(entry);
+            state.learn(entry, &self.table.layouts);
         }
         // Read under the node's lock: a reclaim raises the era first, then visits every node.
         let current = origin.era == self.session.era();

@@ -64,12 +64,25 @@ struct Cached {
     /// Who was given attributes to keep in a reply that may not have arrived yet.
     awaited_by: Recipients,
     names: Option<Box<Shown>>,
+    /// Most inodes are only ever looked up.
+    paging: Option<Box<Paging>>,
+}
+
+/// The pages of a file that the kernel has, or waits for.
+#[derive(Default)]
+struct Paging {
     pages: RangeSet<u64>,
     /// Counts additions to `pages`.
     fills: u64,
     /// `None` until a write has come through the page cache under this lease.
-    refills: Option<Box<Refills>>,
+    refills: Option<Refills>,
     parked: Vec<Range<u64>>,
+}
+
+impl Paging {
+    fn is_unused(&self) -> bool {
+        self.pages.is_empty() && self.parked.is_empty() && self.refills.is_none()
+    }
 }
 
 pub(crate) struct Kernel {
@@ -124,10 +137,10 @@ impl Drop for Parked<'_> {
     fn drop(&mut self) {
         let mut shard = self.kernel.shard(self.ino);
         let Some(cached) = shard.get_mut(&self.ino) else { return };
-        let parked = &mut cached.parked;
+        let Some(paging) = &mut cached.paging else { return };
+        let parked = &mut paging.parked;
         parked.iter().position(|other| *other == self.range).map(|at| parked.swap_remove(at));
-        let is_leased = cached.attrs || cached.refills.is_some();
-        if parked.is_empty() && cached.pages.is_empty() && !is_leased {
+        if paging.is_unused() && !cached.attrs {
             shard.remove(&self.ino);
         }
     }
@@ -155,6 +168,15 @@ impl Kernel {
 
     fn shard(&self, ino: Ino) -> MutexGuard<'_, FxHashMap<Ino, Cached>> {
         self.shards.lock(ino.0)
+    }
+
+    fn with_paging<T>(&self, ino: Ino, work: impl FnOnce(&mut Paging) -> T) -> Option<T> {
+        self.shard(ino).get_mut(&ino)?.paging.as_deref_mut().map(work)
+    }
+
+    /// As [`with_paging`](Self::with_paging), for work that may be the first on the file's pages.
+    fn note_paging<T>(&self, ino: Ino, work: impl FnOnce(&mut Paging) -> T) -> T {
+        work(self.shard(ino).entry(ino).or_default().paging.get_or_insert_default())
     }
 
     /// How long the kernel may keep these attributes. The reply must be sent before `described`
@@ -199,7 +221,7 @@ impl Kernel {
 
     pub(crate) fn park(&self, ino: Ino, range: Range<u64>) -> Parked<'_> {
         let range = pages_touched(range);
-        self.shard(ino).entry(ino).or_default().parked.push(range.clone());
+        self.note_paging(ino, |paging| paging.parked.push(range.clone()));
         self.parking.notify_waiters();
         Parked { kernel: self, ino, range }
     }
@@ -210,10 +232,10 @@ impl Kernel {
             return;
         }
         hold.filling_above(pages_touched(range.clone()));
-        let mut shard = self.shard(ino);
-        let Cached { pages, fills, .. } = shard.entry(ino).or_default();
-        remember(pages, pages_touched(range));
-        *fills += 1;
+        self.note_paging(ino, |Paging { pages, fills, .. }| {
+            remember(pages, pages_touched(range));
+            *fills += 1;
+        });
     }
 
     /// Comes before the read for a READ that fills pages.
@@ -226,7 +248,7 @@ impl Kernel {
     }
 
     fn with_refills<T>(&self, ino: Ino, work: impl FnOnce(&mut Refills) -> T) -> Option<T> {
-        self.shard(ino).get_mut(&ino)?.refills.as_deref_mut().map(work)
+        self.with_paging(ino, |paging| paging.refills.as_mut().map(work))?
     }
 
     /// Notes a write that came through the page cache, which keeps the pages that it covers whole.
@@ -234,11 +256,11 @@ impl Kernel {
     /// Says whether it is the first under this lease. That one may have been copied into a page
     /// which was then revoked and filled again without it, so it must be treated as bypassing.
     pub(crate) fn writing_through(&self, ino: Ino, range: Range<u64>, hold: &Hold) -> bool {
-        let mut shard = self.shard(ino);
-        let refills = &mut shard.entry(ino).or_default().refills;
-        let first = refills.is_none();
-        refills.get_or_insert_default();
-        drop(shard);
+        let first = self.note_paging(ino, |Paging { refills, .. }| {
+            let first = refills.is_none();
+            refills.get_or_insert_default();
+            first
+        });
         let whole =
             range.start.next_multiple_of(page_bytes())..range.end / page_bytes() * page_bytes();
         self.caching(ino, whole, hold);
@@ -275,8 +297,7 @@ impl Kernel {
         });
         let is_unexplained = || {
             let overlaps = |read: &Range<u64>| read.start < page.end && page.start < read.end;
-            let is_read =
-                self.shard(ino).get(&ino).is_some_and(|it| it.parked.iter().any(overlaps));
+            let is_read = self.with_paging(ino, |it| it.parked.iter().any(overlaps)) == Some(true);
             if is_read || Arc::strong_count(&self.writebacks) > 1 {
                 *explained.lock() = Instant::now();
             }
@@ -308,14 +329,12 @@ impl Kernel {
     /// Writes the dirty pages of a range back and drops them all. It blocks on a locked one.
     fn drop_range(&self, ino: Ino, range: Range<u64>) -> bool {
         *self.dropping.lock(ino.0).entry(ino).or_default() += 1;
-        let fills = self.shard(ino).get(&ino).map(|cached| cached.fills);
+        let fills = self.with_paging(ino, |paging| paging.fills).unwrap_or(0);
         let [start, end] = [range.start, range.end].map(|at| at.min(i64::MAX as u64) as i64);
         let has_inode = self.notify(ino, start, end - start);
-        if let Some(Cached { refills: Some(refills), fills: now, .. }) =
-            self.shard(ino).get_mut(&ino)
-        {
-            refills.dropped(pages_touched(range), fills == Some(*now));
-        }
+        self.with_paging(ino, |Paging { refills, fills: now, .. }| {
+            refills.as_mut().map(|refills| refills.dropped(pages_touched(range), fills == *now))
+        });
         if let Entry::Occupied(mut notices) = self.dropping.lock(ino.0).entry(ino) {
             *notices.get_mut() -= 1;
             if *notices.get() == 0 {
@@ -332,8 +351,8 @@ impl Kernel {
 
     /// See [`Notices::raise_size`]. Says whether the kernel has the inode.
     pub(crate) fn raise_size(&self, ino: Ino, size: u64) -> bool {
-        let covers = |cached: &Cached| cached.parked.iter().any(|it| it.contains(&(size - 1)));
-        let is_being_filled = self.shard(ino).get(&ino).is_some_and(covers);
+        let covers = |paging: &mut Paging| paging.parked.iter().any(|it| it.contains(&(size - 1)));
+        let is_being_filled = self.with_paging(ino, covers) == Some(true);
         // A size that is high enough already does not outrank a reply with a lower one.
         let is_raised = self.overtake_replies(ino)
             && self.tell(ino, |notices| notices.raise_size(self.numbering.node(ino), size));
@@ -344,7 +363,7 @@ impl Kernel {
     }
 
     pub(crate) fn has_pages(&self, ino: Ino) -> bool {
-        self.shard(ino).get(&ino).is_some_and(|cached| !cached.pages.is_empty())
+        self.with_paging(ino, |paging| paging.pages.is_empty()) == Some(false)
     }
 
     /// Blocks while the directory is locked.
@@ -384,8 +403,12 @@ impl Kernel {
     fn cached_pages(&self, ino: Ino, range: Range<u64>) -> Vec<Range<u64>> {
         let range = pages_touched(range);
         let clip = |pages: &Range<u64>| pages.start.max(range.start)..pages.end.min(range.end);
-        let cached = |cached: &Cached| cached.pages.overlapping(&range).map(clip).collect();
-        self.shard(ino).get(&ino).filter(|_| !range.is_empty()).map_or(Vec::new(), cached)
+        let cached = |paging: &mut Paging| paging.pages.overlapping(&range).map(clip).collect();
+        if range.is_empty() {
+            Vec::new()
+        } else {
+            self.with_paging(ino, cached).unwrap_or_default()
+        }
     }
 
     /// Drops the pages that a write which bypasses them overlaps. The caller must have no hold.
@@ -398,11 +421,7 @@ impl Kernel {
 
     async fn drop_pages(self: &Arc<Self>, ino: Ino) {
         while let Some(fills) = self.drop_unparked(ino).await {
-            if let Some(cached) =
-                self.shard(ino).get_mut(&ino).filter(|cached| cached.fills == fills)
-            {
-                cached.pages.clear();
-            }
+            self.with_paging(ino, |paging| (paging.fills == fills).then(|| paging.pages.clear()));
         }
     }
 
@@ -410,18 +429,17 @@ impl Kernel {
     async fn drop_unparked(self: &Arc<Self>, ino: Ino) -> Option<u64> {
         loop {
             let mut parking = self.parking.notified();
-            let (ranges, fills, parked) = {
-                let shard = self.shard(ino);
-                let cached = shard.get(&ino).filter(|cached| !cached.pages.is_empty())?;
-                let mut pages = cached.pages.clone();
-                cached.parked.iter().for_each(|range| pages.remove(range.clone()));
-                (pages.into_iter().collect(), cached.fills, cached.parked.clone())
+            let unparked = |paging: &mut Paging| {
+                let mut pages = Some(&paging.pages).filter(|pages| !pages.is_empty())?.clone();
+                paging.parked.iter().for_each(|range| pages.remove(range.clone()));
+                Some((pages.into_iter().collect(), paging.fills, paging.parked.clone()))
             };
+            let (ranges, fills, parked) = self.with_paging(ino, unparked)??;
             let another_parks = async {
                 loop {
                     parking.await;
                     parking = self.parking.notified();
-                    if self.shard(ino).get(&ino).is_some_and(|cached| cached.parked != parked) {
+                    if self.with_paging(ino, |paging| paging.parked != parked) == Some(true) {
                         break;
                     }
                 }
@@ -463,12 +481,12 @@ impl Above for Kernel {
             self.outlast_names(ino).await;
             let (had_attrs, newborn) = {
                 let mut shard = self.shard(ino);
-                let Some(Cached { attrs, newborn, pages, fills, parked, .. }) = shard.remove(&ino)
-                else {
+                let Some(Cached { attrs, newborn, mut paging, .. }) = shard.remove(&ino) else {
                     return;
                 };
-                if !pages.is_empty() || !parked.is_empty() {
-                    shard.insert(ino, Cached { pages, fills, parked, ..Cached::default() });
+                paging.iter_mut().for_each(|paging| paging.refills = None);
+                if paging.as_ref().is_some_and(|paging| !paging.is_unused()) {
+                    shard.insert(ino, Cached { paging, ..Cached::default() });
                 }
                 (attrs, newborn)
             };

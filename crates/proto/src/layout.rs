@@ -14,7 +14,7 @@ use crate::{LayoutError, StripeId, TargetId};
 pub const MAX_FILE_BYTES: u64 = i64::MAX as u64;
 
 /// The bytes of a file up to `end` that no earlier component has, dealt out over `targets`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Component {
     pub end: u64,
     pub stripe_bytes: u64,
@@ -23,7 +23,7 @@ pub struct Component {
 }
 
 /// A file's components. Valid by construction, also when decoded.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "Vec<Component>")]
 pub struct Layout(Vec<Component>);
 
