@@ -239,6 +239,20 @@ fn fsync_fails_for_an_object_that_was_removed_behind_its_running_server() {
 }
 
 #[test]
+fn fsync_fails_for_an_object_that_was_cut_back_to_its_last_sync() {
+    if !require_tool("python3") {
+        return;
+    }
+    let cluster = cluster().oss(1).start();
+    let mut file = synced(&cluster.mount(0).join("file"), &noise(MIB / 2));
+    file.write(MIB / 2, &noise(32 * KIB)).unwrap();
+    // The reader makes the writer send its data.
+    assert_eq!(fs::read(cluster.mount(1).join("file")).unwrap().len(), MIB / 2 + 32 * KIB);
+    objects(&cluster, 0).iter().for_each(|object| shorten(object));
+    assert_eq!(file.fsync(), Err(Errno::IO));
+}
+
+#[test]
 fn fsync_fails_for_an_object_that_was_removed_between_two_servers() {
     if !require_tool("python3") {
         return;

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use plait_disk::Mark;
+use plait_proto::cluster::DiskId;
 use plait_proto::{FsError, FsResult};
 use tokio::sync::{Mutex, Notify};
 
@@ -18,6 +19,8 @@ pub(crate) struct Health {
     losses: AtomicU64,
     reported: AtomicU64,
     pub(crate) news: Notify,
+    /// What the last server left.
+    inherited: Mark,
     /// A sync has failed, which the next server could not otherwise know.
     troubled: AtomicBool,
     /// Counts the times that a file was closed before it was synced. The kernel may forget the
@@ -29,6 +32,12 @@ pub(crate) struct Health {
     /// These two are only for monitoring.
     pub(crate) disk_errors: AtomicU64,
     pub(crate) failed_syncs: AtomicU64,
+}
+
+/// Whether a target may have lost a write that the kernel has reported only to another. While a
+/// server runs, each target hears of every failure on its filesystem. The next server's do not.
+fn shares_trouble((mark, disk): (Mark, Option<DiskId>), all: &[(Mark, Option<DiskId>)]) -> bool {
+    mark != Mark::Clean && disk.is_some() && all.contains(&(Mark::Troubled, disk))
 }
 
 impl Health {
@@ -45,6 +54,7 @@ impl Health {
             losses: AtomicU64::new(lost.into()),
             reported: AtomicU64::new(0),
             news: Notify::new(),
+            inherited: mark,
             troubled: AtomicBool::new(false),
             unwatched: AtomicU64::new((mark != Mark::Clean).into()),
             audited: Arc::default(),
@@ -53,6 +63,18 @@ impl Health {
             failed_syncs: AtomicU64::new(0),
             volume,
         })
+    }
+
+    /// Before the first report, for all the targets of a server with their filesystems.
+    pub(crate) fn share_trouble(targets: &[(&Self, Option<DiskId>)]) {
+        let left = Vec::from_iter(targets.iter().map(|(health, disk)| (health.inherited, *disk)));
+        for ((health, _), own) in targets.iter().zip(&left) {
+            if shares_trouble(*own, &left) && !health.has_had_losses() {
+                let path = health.volume.path().display();
+                tracing::warn!("{path}: its filesystem failed a write; unsynced data may be gone");
+                health.losses.fetch_add(1, SeqCst);
+            }
+        }
     }
 
     /// After the first report, and before the first write.
@@ -132,5 +154,20 @@ impl Health {
             *audited = covered;
         };
         threads.run(audit).await.ok_or(FsError::Busy)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use plait_disk::CacheId;
+
+    use super::*;
+
+    #[test]
+    fn trouble_counts_for_the_targets_that_were_left_unsynced_on_the_same_filesystem() {
+        let serving = Mark::Serving(CacheId { boot: None, mount: None });
+        let all = [(serving, 0), (Mark::Troubled, 0), (Mark::Clean, 0), (serving, 1)]
+            .map(|(mark, device)| (mark, Some(DiskId { boot: [1; 16], device })));
+        assert_eq!(all.map(|own| shares_trouble(own, &all)), [true, true, false, false]);
     }
 }

@@ -13,6 +13,7 @@ use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 use crate::fence::Fence;
+use crate::health::Health;
 use crate::label::{self, Label, Member};
 use crate::link::{Closing, Gauge, Link, RETRY_PAUSE};
 use crate::service::Objects;
@@ -79,6 +80,9 @@ impl Server {
         net: Network,
         key: Key,
     ) -> Result<Self, Error> {
+        Health::share_trouble(&Vec::from_iter(
+            members.iter().map(|m| (&*m.health, m.backing.disk)),
+        ));
         let fence = Arc::new(Fence::new());
         let (fairness, targets) = Default::default();
         let objects = Arc::new(Objects { fence: fence.clone(), fairness, targets });

@@ -336,8 +336,8 @@ impl Visit {
         let object = handle.clone().read_owned().await;
         let look = move |visit: &Self| {
             visit.inspect(&object, &wanted)?;
-            if let Some(open) = object.open().filter(|_| call.sync) {
-                visit.target.check_linked(wanted.id, open)?;
+            if call.sync {
+                visit.target.check_untouched(wanted.id, &object)?;
             }
             Ok((object.stat().map_err(visit.target.blame(wanted.id))?, object.open().cloned()))
         };

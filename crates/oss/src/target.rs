@@ -165,10 +165,17 @@ impl Target {
         self.shortfalls.lock().note_cut(id, length, Instant::now());
     }
 
-    /// Fails if the object lives on only in its descriptor. The caller has its lock, and may block.
-    pub(crate) fn check_linked(&self, id: ObjectId, open: &Open) -> FsResult<()> {
-        let is_lost = open.file.is_unlinked().map_err(self.blame(id))?;
-        if is_lost { Err(self.lost(id, "it was deleted while it was open")) } else { Ok(()) }
+    /// Fails if the object lives on only in its descriptor, or has less than this server has put in
+    /// it. The caller has its lock, and may block.
+    pub(crate) fn check_untouched(&self, id: ObjectId, object: &Object) -> FsResult<()> {
+        let Some(open) = object.open() else { return Ok(()) };
+        if open.file.is_unlinked().map_err(self.blame(id))? {
+            return Err(self.lost(id, "it was deleted while it was open"));
+        }
+        if open.file.stat().map_err(self.blame(id))?.length < object.length() {
+            return Err(self.lost(id, "it was cut short while it was open"));
+        }
+        Ok(())
     }
 
     /// Turns a disk's error into the caller's, and logs what the caller cannot be told.
