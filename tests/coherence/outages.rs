@@ -35,6 +35,7 @@ fn killed_writers_undo_no_later_write() {
         "killed-write-overtakes-no-later-one",
         "killed-write-overtakes-none-from-another-node",
         "killed-write-ends-before-its-lock",
+        "killed-write-that-waited-for-the-mds-is-not-sent",
     ];
     script(&cluster().start(), "stalls", &cases);
 }

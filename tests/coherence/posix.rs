@@ -105,6 +105,16 @@ fn sizes() {
 }
 
 #[test]
+fn overlapping_calls() {
+    check("", "overlaps");
+}
+
+#[test]
+fn overlapping_calls_with_page_cache() {
+    check("page_cache", "overlaps");
+}
+
+#[test]
 fn sizes_with_page_cache() {
     check("page_cache", "sizes");
 }

@@ -71,16 +71,17 @@ impl Client {
         self.size_watcher.get()?.upgrade()
     }
 
-    /// Returns once the other nodes that have the file open know of a change that we have made.
-    /// Its caller has no hold: the wait can last until a dead watcher is evicted.
-    pub async fn announce(&self, ino: Ino, change: SizeChange) -> FsResult<()> {
+    /// Returns once the other nodes that have the file open know of a change that we have made,
+    /// and says what they were told, if they had to be. Its caller has no hold: the wait can last
+    /// until a dead watcher is evicted.
+    pub async fn announce(&self, ino: Ino, change: SizeChange) -> FsResult<Option<SizeChange>> {
         let node = self.table.get(ino);
         let (generation, change) = {
             let mut state = node.state.lock();
             // If the lease has gone, it may have gone to a new watcher.
             let writing = state.live_lease().is_some_and(Lease::writes);
             if !state.watchers.must_hear(change) && writing {
-                return Ok(());
+                return Ok(None);
             }
             // Writes within the file then need no announcement each.
             let known = SizeChange::Grown(if writing { state.size() } else { 0 });
@@ -94,7 +95,7 @@ impl Client {
         if state.watchers.generation == generation {
             state.watchers.heard(change, audience);
         }
-        Ok(())
+        Ok(Some(change))
     }
 
     /// The size of a file, if we have the Exclusive lease on it.

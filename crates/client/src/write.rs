@@ -10,7 +10,7 @@ use plait_proto::change::{Commit, Op, SetAttr};
 use plait_proto::oss::WriteMode;
 use plait_proto::{FsError, FsResult, INLINE_BYTES, Lease, MAX_FILE_BYTES, MAX_PAYLOAD_BYTES};
 
-use crate::cancel::unless_cancelled;
+use crate::cancel::{is_cancelled, unless_cancelled};
 use crate::hold::Want;
 use crate::node::Node;
 use crate::objects::{Parcel, all, extents, parcels};
@@ -256,6 +256,10 @@ impl Client {
             self.change(Op::Promote { ino, end: range.end }, &[]).await?;
         };
         let file = self.learn_existence(hold, &file, range.clone()).await?.unwrap_or(file);
+        // If it was the MDS that kept us, it has not kept other nodes from writing since the death.
+        if is_cancelled() {
+            return Err(FsError::Interrupted);
+        }
         let pass = self.pass(hold);
         let send = async |range: Range<u64>, mode: WriteMode| {
             let write = async |parcel: &Parcel| {

@@ -170,6 +170,7 @@ impl Filesystem for Dispatcher {
                 fs.sizes.leave_far(ino).await?;
             }
             if let Some(size) = size {
+                fs.sizes.check_size_limit(caller.pid, ino, size).await?;
                 let open = fh.and_then(|fh| fs.handles.get(fh).ok());
                 // A truncate by name needs what an open for writing does.
                 let how = Opening {
@@ -190,11 +191,11 @@ impl Filesystem for Dispatcher {
                 if set == nothing {
                     return fs
                         .sizes
-                        .overriding(caller.pid, Some(size), fs.client.getattr(ino).await?.attr)
+                        .overriding(caller, Some(size), fs.client.getattr(ino).await?.attr)
                         .await;
                 }
             }
-            fs.sizes.overriding(caller.pid, size, fs.set_attr(caller, set).await?).await
+            fs.sizes.overriding(caller, size, fs.set_attr(caller, set).await?).await
         };
         self.0.serve_locked(locks, req, reply, work, move |fs, reply, attr| {
             if mode.is_some() || uid.or(gid).is_some() {
@@ -317,7 +318,7 @@ impl Filesystem for Dispatcher {
             fs.sizes.inode_locked(ino);
             let _lock = fs.sizes.harmless_lock(ino);
             fs.sizes.leave_far(ino).await?;
-            fs.sizes.overriding(caller.pid, None, fs.link(caller, ino, place?).await?).await
+            fs.sizes.overriding(caller, None, fs.link(caller, ino, place?).await?).await
         };
         self.0.serve_locked(locks, req, reply, work, |fs, reply, attr| {
             reply.entry(&Duration::ZERO, &fs.show_once(attr, Route::Link), GENERATION);
@@ -395,7 +396,7 @@ impl Filesystem for Dispatcher {
     ) {
         let locks = owner.map_or(Locks::Inode(self.0.numbering.ino(ino)), |_| Locks::None);
         // Only a read into the page cache comes without an owner.
-        let filler = owner.is_none().then_some(req.pid());
+        let filler = owner.is_none().then(|| Caller::of(req));
         let work = async move |fs: Arc<Fs>| {
             fs.read(&*fs.handles.get(fh)?, (offset, size), flags.0, filler).await
         };
@@ -423,7 +424,7 @@ impl Filesystem for Dispatcher {
         reply: ReplyWrite,
     ) {
         let caller = Caller::of(req);
-        let (id, ino) = (req.request_id(), self.0.numbering.ino(ino));
+        let ino = self.0.numbering.ino(ino);
         let payload = self.0.payload(req, (ino, fh), (offset, data), (kind, flags.0));
         // The pieces of an asynchronous append must reach it in order.
         let in_pieces = flags.0 & libc::O_APPEND != 0;
@@ -436,7 +437,7 @@ impl Filesystem for Dispatcher {
         };
         let work = async move |fs: Arc<Fs>| {
             let open = fs.handles.get(fh)?;
-            let request = |data| WriteRequest { id, offset, data, kind, flags: flags.0 };
+            let request = |data| WriteRequest { offset, data, kind, flags: flags.0 };
             let written =
                 fs.with_payload(payload, |data| fs.write(caller, &open, request(data))).await?;
             if fs.drops_setid(caller, kind.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID)) {
@@ -759,7 +760,7 @@ impl Filesystem for Dispatcher {
         whence: i32,
         reply: ReplyLseek,
     ) {
-        let Some(reply) = self.0.sizes.probes.seeking(req.pid(), reply) else { return };
+        let Some(reply) = self.0.sizes.probes.seeking(req, reply) else { return };
         let work = async move |fs: Arc<Fs>| {
             let (open, offset) =
                 (fs.handles.get(fh)?, u64::try_from(offset).map_err(|_| FsError::NoSuchOffset)?);

@@ -4,13 +4,14 @@ use std::ops::Range;
 use std::time::Duration;
 
 use bytes::Bytes;
-use fuser::{FallocateFlags, FileHandle, FopenFlags, RequestId, WriteFlags};
+use fuser::{FallocateFlags, FileHandle, FopenFlags, WriteFlags};
 use plait_client::{Above, Allocation, Client, File, Hold, Position, Writer};
+use plait_proto::size::SizeChange;
 use plait_proto::{FsError, FsResult, Ino, MAX_FILE_BYTES, MAX_PAYLOAD_BYTES, Use};
 
 use crate::caller::Caller;
 use crate::handles::{Open, Target};
-use crate::size::{Need, Watching, Writing, has_size_limit};
+use crate::size::{Need, Watching, Writing, size_limit};
 use crate::syscall::Syscall;
 use crate::{Fs, mappings};
 
@@ -103,7 +104,6 @@ pub(crate) struct Read {
 }
 
 pub(crate) struct WriteRequest {
-    pub id: RequestId,
     pub offset: u64,
     pub data: Bytes,
     pub kind: WriteFlags,
@@ -121,10 +121,10 @@ impl Fs {
         let cached =
             how.has(OPEN_FOR_EXEC) || (self.page_cache && how.reads() && !how.has(libc::O_APPEND));
         let is_exact =
-            cached || how.has(libc::O_APPEND) || !how.writes() || has_size_limit(how.thread);
+            cached || how.has(libc::O_APPEND) || !how.writes() || size_limit(how.thread).is_some();
         let watching = self.sizes.watch(ino, if is_exact { Need::Exact } else { Need::AtLeast });
-        if cached && how.writes() {
-            watching.writes_through_cache();
+        if how.writes() {
+            watching.writes(cached);
         }
         let file = self.client.open_for(ino, how.usage()).await?;
         if cached && !how.has(libc::O_NOATIME) {
@@ -157,7 +157,8 @@ impl Fs {
     ) -> FsResult<()> {
         let truncate = async |file| {
             let change = self.client.truncate(file, size, drop_setid).await?;
-            self.client.announce(ino, change).await
+            let _cutting = (change == SizeChange::Cut).then(|| self.sizes.cutting(ino));
+            self.client.announce(ino, change).await.map(drop)
         };
         if let Some(file) = file.filter(|file| file.is_writable()) {
             return truncate(file).await;
@@ -175,7 +176,7 @@ impl Fs {
         open: &Open,
         span: (u64, u32),
         flags: i32,
-        filler: Option<u32>,
+        filler: Option<Caller>,
     ) -> FsResult<Read> {
         let (file, range) = (open.file()?, span.0..span.0 + u64::from(span.1));
         let attempt = || self.try_read(open, span, flags, filler);
@@ -194,14 +195,14 @@ impl Fs {
         open: &Open,
         (offset, length): (u64, u32),
         flags: i32,
-        filler: Option<u32>,
+        filler: Option<Caller>,
     ) -> FsResult<Read> {
         let file = open.file()?;
         let range = offset..offset + u64::from(length);
         let fills_pages = filler.is_some();
         let _parked = fills_pages.then(|| self.kernel.park(file.ino(), range));
-        if let Some(thread) = filler {
-            self.sizes.paging(file.ino(), thread).await;
+        if let Some(filler) = filler {
+            self.sizes.paging(file.ino(), filler).await;
         }
         let hold = self.client.hold_to_read(file, fills_pages).await?;
         if flags & libc::O_NOATIME == 0 {
@@ -209,7 +210,7 @@ impl Fs {
         }
         let uncached = flags & libc::O_DIRECT != 0;
         let parts = match filler {
-            Some(thread) => self.fill(file, &hold, (offset, length), thread).await?,
+            Some(filler) => self.fill(file, &hold, (offset, length), filler.pid).await?,
             None => self.client.read(file, &hold, offset, length, uncached).await?,
         };
         Ok(Read { parts, hold })
@@ -249,7 +250,7 @@ impl Fs {
         open: &Open,
         request: WriteRequest,
     ) -> FsResult<(u32, Option<Writing>)> {
-        let WriteRequest { id, offset, data, kind, flags } = request;
+        let WriteRequest { offset, data, kind, flags } = request;
         let (file, length) = (open.file()?, data.len() as u32);
         let (ino, span) = (file.ino(), |start: u64| start..start + u64::from(length));
         if kind.contains(WriteFlags::FUSE_WRITE_CACHE) {
@@ -281,7 +282,7 @@ impl Fs {
             _ => None,
         };
         let append = self.is_append(caller, open, (offset, flags), &writing).await;
-        let piece = append.then(|| open.appends.enter(span(offset), id));
+        let piece = append.then(|| open.appends.enter(span(offset), caller.request));
         let plain = plain.filter(|_| !append);
         let hold = match (&piece, plain) {
             (None, Some(hold)) => hold,
@@ -322,6 +323,9 @@ impl Fs {
         }
         if through_cache {
             self.kernel.between_writes(ino);
+        }
+        if !through_cache && !append {
+            writing.landed_directly().await?;
         }
         writing.reached(span(at).end, span(offset).end).await?;
         if !through_cache && flags & libc::O_DSYNC != 0 {

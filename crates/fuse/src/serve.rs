@@ -122,7 +122,7 @@ impl Fs {
         work: impl FnOnce(Arc<Self>) -> F + Send + 'static,
         finish: impl FnOnce(&Self, R, T) + Send + 'static,
     ) {
-        let (fs, id, caller) = (self.clone(), request.request_id(), Caller::of(request));
+        let (fs, caller) = (self.clone(), Caller::of(request));
         self.client.start(async move {
             let (work, cancellation) = (pin!(work(fs.clone())), Cancellation::default());
             let mut work = pin!(cancellation.scope(async {
@@ -149,7 +149,7 @@ impl Fs {
                 waited = true;
                 // The kernel's own requests carry the data of others, and must run to their end.
                 if caller.pid != 0 && begin != Begin::WithoutUser {
-                    fs.watch(id, caller.pid, cancellation.clone());
+                    fs.watch(caller.request, caller.pid, cancellation.clone());
                 }
                 cancellation.released().await;
             };
@@ -165,7 +165,7 @@ impl Fs {
                 _ => reply.let_go(),
             }
             if waited {
-                fs.interrupts.forget(id);
+                fs.interrupts.forget(caller.request);
             }
             if is_unfinished {
                 drop(work.await);

@@ -1,7 +1,10 @@
 //! Passes a writer's new size on to the clients that watch the file.
 //!
-//! A file has one round of calls under way at a time. Announcements that arrive meanwhile share the
-//! next round, so many writers cost a watcher no more than one does.
+//! A file has one round of calls for growth under way at a time, and one for cuts. Announcements that
+//! arrive meanwhile share the next round, so many writers cost a watcher no more than one does.
+//!
+//! Growth never waits for a cut: a kernel takes no lower size until its own calls have ended, and
+//! those may be what announces the growth.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,7 +25,13 @@ const REDIAL: Duration = Duration::from_millis(20);
 
 /// The files with an announcement under way.
 #[derive(Default)]
-pub(crate) struct Announcements(Sharded<FxHashMap<Ino, Arc<Rounds>>>);
+pub(crate) struct Announcements(Sharded<FxHashMap<Ino, Arc<Lanes>>>);
+
+#[derive(Default)]
+struct Lanes {
+    growth: Rounds,
+    cuts: Rounds,
+}
 
 #[derive(Default)]
 struct Rounds {
@@ -54,13 +63,13 @@ impl Pending {
 struct Share<'a> {
     all: &'a Announcements,
     ino: Ino,
-    rounds: Option<Arc<Rounds>>,
+    lanes: Option<Arc<Lanes>>,
 }
 
 impl Drop for Share<'_> {
     fn drop(&mut self) {
         let mut shard = self.all.0.lock(self.ino.0);
-        if self.rounds.take().is_some_and(|rounds| Arc::strong_count(&rounds) == 2) {
+        if self.lanes.take().is_some_and(|lanes| Arc::strong_count(&lanes) == 2) {
             shard.remove(&self.ino);
         }
     }
@@ -88,19 +97,38 @@ impl Mds {
     ) -> FsResult<Audience> {
         // This waits out a recovery, during which not all watchers are known.
         let writer = self.run(connection, |cx| Ok(cx.session)).await?;
-        let rounds = self.announcements.0.lock(ino.0).entry(ino).or_default().clone();
-        let share = Share { all: &self.announcements, ino, rounds: Some(rounds) };
-        if let Some(rounds) = &share.rounds {
-            let number = rounds.pending.lock().add(change, Some(writer));
-            let cover = async {
-                let mut covered = rounds.covered.lock().await;
-                if *covered < number {
-                    *covered = self.run_round(ino, rounds).await;
-                }
-            };
-            unless_abandoned(connection, cover).await?;
+        let lanes = self.announcements.0.lock(ino.0).entry(ino).or_default().clone();
+        let share = Share { all: &self.announcements, ino, lanes: Some(lanes) };
+        if let Some(lanes) = &share.lanes {
+            unless_abandoned(connection, self.pass_on(ino, lanes, change, writer)).await?;
         }
         self.run(connection, |cx| Ok(cx.leases(ino).audience(writer, ino))).await
+    }
+
+    async fn pass_on(&self, ino: Ino, lanes: &Lanes, change: SizeChange, writer: SessionId) {
+        let add = |rounds: &Rounds| rounds.pending.lock().add(change, Some(writer));
+        let growths = || lanes.growth.pending.lock().count;
+        if change != SizeChange::Cut {
+            return self.cover(ino, &lanes.growth, add(&lanes.growth)).await;
+        }
+        // A size from before the cut must not arrive after it.
+        let earlier = growths();
+        self.cover(ino, &lanes.growth, earlier).await;
+        self.cover(ino, &lanes.cuts, add(&lanes.cuts)).await;
+        // The round has waited for the writes that were under way, and their sizes may be such ones.
+        let later = growths();
+        if later != earlier {
+            self.cover(ino, &lanes.growth, later).await;
+            self.cover(ino, &lanes.cuts, add(&lanes.cuts)).await;
+        }
+    }
+
+    /// Returns once a round has covered the announcement with this number.
+    async fn cover(&self, ino: Ino, rounds: &Rounds, number: u64) {
+        let mut covered = rounds.covered.lock().await;
+        if *covered < number {
+            *covered = self.run_round(ino, rounds).await;
+        }
     }
 
     /// Returns the number of announcements that the round has covered.
@@ -153,8 +181,8 @@ mod tests {
         pending.add(SizeChange::Grown(9), a);
         pending.add(SizeChange::Grown(5), a);
         assert_eq!(pending.next, Some((SizeChange::Grown(9), a)));
-        pending.add(SizeChange::Cut, b);
+        pending.add(SizeChange::Grown(30), b);
         assert_eq!(pending.add(SizeChange::Grown(20), a), 4);
-        assert_eq!(pending.next, Some((SizeChange::Cut, None)));
+        assert_eq!(pending.next, Some((SizeChange::Grown(30), None)));
     }
 }

@@ -10,12 +10,15 @@ what has returned on one mount must show on the other at once.
 import argparse
 import ctypes
 import errno
+import fcntl
 import mmap
 import multiprocessing.connection
 import os
 import shutil
 import signal
+import struct
 import tempfile
+import termios
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -101,6 +104,11 @@ def libc(name: str, *args: Any) -> None:
 
 def fallocate(fd: int, mode: int, offset: int, length: int) -> None:
     libc("fallocate64", fd, mode, ctypes.c_int64(offset), ctypes.c_int64(length))
+
+
+def unread(fd: int) -> int:
+    """What FIONREAD gives. The kernel answers it from its own size, with no request."""
+    return int(struct.unpack("i", fcntl.ioctl(fd, termios.FIONREAD, bytes(4)))[0])
 
 
 def map_ahead(fd: int, protection: int = 0, sharing: int = mmap.MAP_PRIVATE) -> int:

@@ -16,7 +16,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from asynchronous import ENGINES, Transfer, address_of, aio
+from asynchronous import ENGINES, Aio, Transfer, address_of, aio
 from cases import (
     KIB,
     MIB,
@@ -27,10 +27,12 @@ from cases import (
     expect,
     main,
     map_ahead,
+    refused,
     ro,
     rw,
     shared_numbers,
     together,
+    unread,
 )
 
 TURNS = int(os.environ.get("PLAIT_TEST_SIZE_TURNS", "600"))
@@ -216,8 +218,8 @@ def the_kernel_gets_the_real_size_back_once_the_writers_rest(a: Path, b: Path) -
 def a_reader_always_has_the_real_size(a: Path, b: Path) -> None:
     writer, reader = rw(a / "f"), ro(b / "f")
     for _ in range(LULLS[-1]):
-        unread = struct.pack("i", grow(writer, 1))
-        expect(fcntl.ioctl(reader, termios.FIONREAD, bytes(4)), unread, "FIONREAD")
+        size = grow(writer, 1)
+        expect(unread(reader), size, "FIONREAD")
 
 
 @case
@@ -230,6 +232,45 @@ def an_append_by_flag_is_within_a_limit_on_file_size(a: Path, b: Path) -> None:
         size = grow(writer, writes)
         os.pwritev(other, [b"end"], -1, os.RWF_APPEND)
         expect(os.lseek(other, 0, os.SEEK_CUR), size + 3, "position")
+
+
+@case
+def a_truncate_is_within_a_limit_on_file_size(a: Path, b: Path) -> None:
+    writer, other = rw(a / "f"), rw(b / "f")
+    size = grow(writer, LULLS[-1])
+    resource.setrlimit(resource.RLIMIT_FSIZE, (PAGE, PAGE))
+    with refused(errno.EFBIG):
+        os.ftruncate(other, MIB)
+    os.ftruncate(other, size - 1)
+    expect(os.fstat(writer).st_size, size - 1, "after a shrink, which no limit forbids")
+
+
+@case
+def an_asynchronous_write_counts_after_a_later_truncate(a: Path, b: Path) -> None:
+    """The two may land in either order. The kernel counts the write in neither."""
+    fd, other, buffer = rw(a / "f", os.O_DIRECT), rw(b / "f"), mmap.mmap(-1, PAGE)
+    for turn in range(TURNS // 4):
+        size = (8 << turn // 2 % 6) * PAGE
+        os.ftruncate(fd, size)
+        writes = Aio(fd, range(0, size, PAGE), lambda _: buffer)
+        os.ftruncate((fd, other)[turn % 2], 0)
+        expect(writes.results(), {PAGE}, "results")
+        expect(unread(fd), os.fstat(fd).st_size, f"FIONREAD in turn {turn}")
+
+
+@case
+def an_asynchronous_write_counts_after_a_return_to_the_real_size(a: Path, b: Path) -> None:
+    """The writes begin while the kernel's size is far beyond them."""
+    buffer = mmap.mmap(-1, PAGE)
+    for turn in range(12):
+        fd, other = rw(a / str(turn), os.O_DIRECT), rw(b / str(turn))
+        grow(other, LULLS[-1])
+        end = MIB + (32 << turn % 6) * PAGE
+        writes = Aio(fd, range(MIB, end, PAGE), lambda _: buffer)
+        os.lseek(fd, 0, os.SEEK_END)
+        os.lseek(fd, 0, os.SEEK_SET)
+        expect(writes.results(), {PAGE}, "results")
+        expect(unread(fd), end, f"FIONREAD in turn {turn}")
 
 
 @case

@@ -6,7 +6,6 @@ import mmap
 import os
 import resource
 import signal
-import struct
 import sys
 import threading
 import time
@@ -14,13 +13,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from asynchronous import AIO_CALLS, address_of
-from cases import KIB, LIBC, MIB, PATIENCE, Child, at_most, case, eventually, expect, main, ro, rw
+from asynchronous import Aio, address_of
+from cases import KIB, MIB, PATIENCE, Child, at_most, case, eventually, expect, main, ro, rw
 from meter import Meter, daemon, end, states, stopped
 
 # Long enough for a target to count as stalled.
 STALL_SECONDS = 1.5
-AIO_SETUP, AIO_SUBMIT, AIO_WAIT, _ = AIO_CALLS[os.uname().machine]
 
 
 def on_targets(meter: Meter, parent: Path) -> tuple[Path, Path]:
@@ -29,29 +27,6 @@ def on_targets(meter: Meter, parent: Path) -> tuple[Path, Path]:
         (parent / target).mkdir()
         meter.plait("setstripe", "-c", "1", "-i", target, parent / target)
     return parent / "0", parent / "1"
-
-
-class Aio:
-    """Submits one write for each of `offsets`, with the buffer that `data` gives for it."""
-
-    def __init__(self, fd: int, offsets: range, data: Callable[[int], mmap.mmap]) -> None:
-        self.context, self.count = ctypes.c_ulong(0), len(offsets)
-        expect(LIBC.syscall(AIO_SETUP, self.count, ctypes.byref(self.context)), 0, "io_setup")
-
-        def block(offset: int) -> bytes:
-            address = ctypes.addressof(ctypes.c_char.from_buffer(data(offset)))
-            fields = (0, 0, 0, 1, 0, fd, address, len(data(offset)), offset, 0, 0, 0)
-            return struct.pack("QIIHhIQQqQII", *fields)
-
-        self.blocks = [ctypes.create_string_buffer(block(offset)) for offset in offsets]
-        pointers = (ctypes.c_void_p * self.count)(*map(ctypes.addressof, self.blocks))
-        taken = LIBC.syscall(AIO_SUBMIT, self.context, ctypes.c_long(self.count), pointers)
-        expect(taken, self.count, "io_submit")
-
-    def results(self) -> set[int]:
-        events, count = ctypes.create_string_buffer(32 * self.count), ctypes.c_long(self.count)
-        LIBC.syscall(AIO_WAIT, self.context, count, count, events, None)
-        return {result for _, _, result, _ in struct.iter_unpack("QQqq", events.raw)}
 
 
 def closing_many(path: Path) -> None:
@@ -198,6 +173,26 @@ def killed_write_overtakes_none_from_another_node(a: Path, b: Path) -> None:
 @case
 def killed_write_ends_before_its_lock(a: Path, b: Path) -> None:
     outlive_a_writer(a, b, b, lambda fd: fcntl.lockf(fd, fcntl.LOCK_EX))
+
+
+@case
+def killed_write_that_waited_for_the_mds_is_not_sent(a: Path, b: Path) -> None:
+    """Only the other node knows that the file's second component is in use."""
+    Meter().plait("setstripe", "-E", "1M", "-o", "0", "-E", "-1", "-o", "1", a / "f")
+    fds = {node: rw(node / "f") for node in (a, b)}
+    for node in a, b, a, b:
+        os.pwrite(fds[node], b"x", 100 * KIB)
+    os.pwrite(fds[b], b"x" * 8, MIB)
+    with stopped("mds"):
+        dead = Child(os.pwrite, fds[a], b"dead", MIB)
+        expect(dead.ends_within(0.2), False, "the write waits")
+        dead.kill()
+        later = Child(os.pwrite, fds[b], b"late", MIB)
+        later.ends_within(0.2)
+    later.result()
+    # A node's writes follow those of its dead.
+    os.pwrite(fds[a], b"x", 0)
+    expect(os.pread(fds[b], 4, MIB), b"late", "what was written after the death")
 
 
 @case

@@ -195,7 +195,7 @@ impl Opened<'_> {
             let change = client.truncate(&self.file, size * CELL_BYTES, false).await?;
             client.announce(self.ino(), change).await
         };
-        self.record(Data::Truncate(size), async |_| truncate.await.map(|()| None)).await
+        self.record(Data::Truncate(size), async |_| truncate.await.map(|_| None)).await
     }
 
     pub(super) async fn punch(&self, cells: Range<u64>) -> Option<()> {

@@ -165,9 +165,9 @@ impl Dispatcher {
         wait: bool,
         reply: ReplyEmpty,
     ) {
-        let (id, caller) = (req.request_id(), Caller::of(req));
+        let caller = Caller::of(req);
         let work = async move |fs: Arc<Fs>| {
-            let interrupt = wait.then(|| fs.interrupts.raised(id));
+            let interrupt = wait.then(|| fs.interrupts.raised(caller.request));
             fs.set_lock(caller, fs.handles.get(fh)?.file()?, lock?, interrupt).await
         };
         self.0.serve(req, reply, work, done);

@@ -60,9 +60,12 @@ pub(crate) struct HarmlessLock {
 }
 
 impl Watching {
-    /// The open file's writes go through the kernel's pages.
-    pub(crate) fn writes_through_cache(&self) {
-        self.sizes.with_watch(self.ino, |watch| watch.has_cached_writer = true);
+    /// The file is open for writes, which may go through the kernel's pages.
+    pub(crate) fn writes(&self, through_cache: bool) {
+        self.sizes.with_watch(self.ino, |watch| {
+            watch.has_writer = true;
+            watch.has_cached_writer |= through_cache;
+        });
     }
 }
 

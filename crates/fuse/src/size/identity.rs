@@ -10,7 +10,6 @@ use std::sync::Arc;
 use plait_proto::Ino;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::probe::Look;
 use super::{LOOK_AGAIN, LOWERING_TIMEOUT, Route, Sizes};
 
 impl Sizes {
@@ -62,11 +61,11 @@ impl Sizes {
         let _turn = self.turn(ino).await;
         let overriding = || self.with(ino, |file| Some(file.overriding)).unwrap_or_default();
         let before = overriding();
-        match self.probes.look(ino, Route::IdentityProbe).await {
+        match self.look(ino, Route::IdentityProbe).await {
             // A reply that nothing overtakes could still bring the old mode back.
-            Look::Saw(..) if before.is_on_its_way() || overriding() != before => false,
-            Look::Saw(_, seen) => self.kernel.residents.confirm(ino, |told| seen.grants(told)),
-            Look::Taken(..) | Look::Unreachable => true,
+            Some(_) if before.is_on_its_way() || overriding() != before => false,
+            Some((_, seen)) => self.kernel.residents.confirm(ino, |told| seen.grants(told)),
+            None => true,
         }
     }
 }

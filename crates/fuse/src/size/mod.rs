@@ -20,6 +20,7 @@
 //! Every read then reaches the daemon, which knows the real end; `stat` shows a reply that the
 //! kernel is made to drop. Whatever needs the real size makes the node watch again.
 
+mod announcements;
 mod bounds;
 mod clearing;
 mod identity;
@@ -29,27 +30,27 @@ mod table;
 mod writes;
 
 use std::path::Path;
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use plait_client::{Client, Described, Hold, SizeWatcher};
+use plait_client::{Client, Described, Hold};
 use plait_host::Sharded;
-use plait_proto::size::{Interest, SizeChange};
 use plait_proto::{FsError, FsResult, Ino, MAX_FILE_BYTES};
 use rustc_hash::FxHashMap;
 use tokio::sync::OwnedMutexGuard;
 use tokio::time::timeout;
 
 use self::bounds::Bounds;
-use self::probe::{Look, Probes};
+use self::probe::{Identity, Look, Probes};
 pub(crate) use self::replies::Route;
 pub(crate) use self::table::Need;
 use self::table::{File, Watch};
 pub(crate) use self::writes::Writing;
 use crate::blocking::{Blocking, Outcome};
+use crate::caller::Caller;
 use crate::kernel::Kernel;
 use crate::shown::MARGIN;
 use crate::syscall::{IfRunning, is_behind};
@@ -65,11 +66,6 @@ const LOWERING_TIMEOUT: Duration = Duration::from_secs(1);
 /// If the inode's lock is held for this long, it is no longer for a call that we have answered,
 /// but for one that may wait for the announcer.
 const OVERRIDING_REPLY_TIMEOUT: Duration = Duration::from_millis(50);
-/// The page that a probe waits for may itself wait for the announcer's kernel, which writes no
-/// page back during a truncate.
-const BLOCKED_PROBE_TIMEOUT: Duration = Duration::from_millis(500);
-/// A file that has kept its size for this long is watched again.
-const QUIET: Duration = Duration::from_secs(1);
 const LOOK_AGAIN: Duration = Duration::from_millis(1);
 
 pub(crate) struct Sizes {
@@ -89,16 +85,16 @@ pub(crate) struct Watching {
     need: Need,
 }
 
-/// Whether the thread is under `ulimit -f`. The kernel kills it for an append at the size [`FAR`].
+/// The thread's `ulimit -f`, if it has one. The kernel then kills it for an append at the size [`FAR`].
 #[expect(unsafe_code)]
-pub(crate) fn has_size_limit(thread: u32) -> bool {
+pub(crate) fn size_limit(thread: u32) -> Option<u64> {
     let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
     // SAFETY: no new limit is given, and the old one is written to a value that outlives the call.
     // A call that fails leaves it as it is.
     unsafe {
         libc::prlimit(thread.cast_signed(), libc::RLIMIT_FSIZE, std::ptr::null(), &mut limit)
     };
-    thread != 0 && limit.rlim_cur != libc::RLIM_INFINITY
+    (thread != 0 && limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
 }
 
 impl Drop for Watching {
@@ -215,14 +211,14 @@ impl Sizes {
             Some((file.bounds.clone()?, watch.lags, watch.cuts()))
         };
         let before = self.with(ino, state);
-        let found = self.current(ino).await?;
+        let mut found = self.current(ino).await?;
         let Some((bounds, lags, cuts)) = before else { return Ok(found) };
         let size = found.attr.size;
         if bounds.floor() >= size && bounds.ceiling() <= size && !lags {
             return Ok(found);
         }
         // Its hold could be what the call that has a page locked is waiting for.
-        let found = Described { keep: None, ..found };
+        found.keep = None;
         Box::pin(async {
             if let Some(thread) = self.with_watch(ino, |watch| watch.extender).filter(|_| lags) {
                 self.end_lag_of(ino, thread, IfRunning::Suspect).await;
@@ -251,15 +247,11 @@ impl Sizes {
         }
     }
 
-    /// Comes first for a request that fills pages. The request shows that its thread has left an
-    /// earlier truncate, and perhaps an earlier write.
-    pub(crate) async fn paging(&self, ino: Ino, thread: u32) {
-        // Every thread in another pid namespace has the number 0.
-        let is_filler = |other: u32| other == thread && thread != 0;
+    /// Comes first for a request that fills pages. Its thread may have left an earlier write.
+    pub(crate) async fn paging(&self, ino: Ino, Caller { pid: thread, request, .. }: Caller) {
         let has_extended = self.with_watch(ino, |watch| {
-            watch.is_paged = true;
-            watch.truncate.take_if(|truncate| is_filler(truncate.thread));
-            watch.lags && is_filler(watch.extender)
+            watch.paging(thread, request);
+            watch.lags && watch.extender == thread && thread != 0
         });
         if has_extended == Some(true) {
             Box::pin(self.end_lag_of(ino, thread, IfRunning::Watch)).await;
@@ -361,13 +353,15 @@ impl Sizes {
     }
 
     /// Makes the kernel's size no greater than the real one, which was `size` a moment ago.
-    async fn lower(&self, ino: Ino, size: u64) {
+    async fn lower(self: &Arc<Self>, ino: Ino, size: u64) {
+        let mut lowering = None;
         let lower = async {
             let mut turn = self.turn(ino).await;
             // Another call may have done it meanwhile.
             if self.with_bounds(ino, |bounds| bounds.ceiling()) <= Some(size) {
                 return;
             }
+            lowering = self.with_watch(ino, Watch::lowering).flatten();
             while !self.is_far(ino) && self.try_to_lower(ino).await == Ok(false) {
                 // A truncate here keeps the kernel from listening, and needs a turn to end.
                 drop(turn);
@@ -375,17 +369,29 @@ impl Sizes {
             }
         };
         drop(timeout(LOWERING_TIMEOUT, lower).await);
+        if lowering.take().is_some() {
+            self.correct_later(ino);
+        }
     }
 
     /// Says whether the kernel has listened. The caller has the turn.
     async fn try_to_lower(&self, ino: Ino) -> FsResult<bool> {
         self.with_bounds(ino, Bounds::lowering);
-        let look = self.probes.look(ino, Route::Probe).await;
-        let mut seen = 0;
-        match look {
-            Look::Saw(size, _) => seen = size,
-            // If the file cannot be reached, replies are all that we have.
-            Look::Unreachable => {}
+        // If the file cannot be reached, replies are all that we have.
+        let seen = self.look(ino, Route::Probe).await.map_or(0, |(size, _)| size);
+        let size = self.client.getattr(ino).await?.attr.size;
+        if seen > size {
+            return Ok(false);
+        }
+        self.with_bounds(ino, |bounds| bounds.lowered(size));
+        Ok(true)
+    }
+
+    /// What the kernel has after a probe, unless that is blocked or cannot reach the file.
+    async fn look(&self, ino: Ino, route: Route) -> Option<(u64, Identity)> {
+        match self.probes.look(ino, route).await {
+            Look::Saw(size, identity) => Some((size, identity)),
+            Look::Unreachable => None,
             Look::Taken(probe, shown) => {
                 // The page may be filled from a longer file before the probe clears it.
                 let blocked = self.with_watch(ino, |watch| watch.probe_blocked(shown));
@@ -396,14 +402,9 @@ impl Sizes {
                     kernel.bypassing(ino, 0..MAX_FILE_BYTES).await;
                 });
                 self.with_watch(ino, |watch| watch.blocked_probe = Some(repair));
+                None
             }
         }
-        let size = self.client.getattr(ino).await?.attr.size;
-        if seen > size {
-            return Ok(false);
-        }
-        self.with_bounds(ino, |bounds| bounds.lowered(size));
-        Ok(true)
     }
 
     /// Runs `work` in the background with the inode's lock, unless such a task is under way.
@@ -420,6 +421,8 @@ impl Sizes {
         self.client.start(async move {
             let lock = sizes.probes.lock(ino).await;
             let is_locked = lock.is_some();
+            let request = lock.as_ref().map(probe::InodeLock::request);
+            sizes.with_watch(ino, |watch| watch.probe_locked(request));
             match lock {
                 Some(lock) => {
                     sizes.inode_locked(ino);
@@ -463,46 +466,6 @@ impl Sizes {
         });
     }
 
-    /// Gives the kernel the size [`FAR`]. The inode's lock keeps out an `lseek` that has been told
-    /// the real size and has yet to use it.
-    fn stop_watching(self: &Arc<Self>, ino: Ino) {
-        if self.with_watch(ino, |watch| watch.last_writer).is_some_and(has_size_limit) {
-            self.with_watch(ino, Watch::stay);
-            return;
-        }
-        self.start_locked(ino, async move |sizes, lock| {
-            let _turn = sizes.turn(ino).await;
-            let leave = |watch: &mut Watch| watch.is_idle().then(|| watch.leaving(lock.identity()));
-            if sizes.with_watch(ino, leave).flatten().is_some() {
-                sizes.raise(ino, FAR).await;
-                sizes.with_bounds(ino, Bounds::unlocking);
-                sizes.with_watch(ino, Watch::left);
-                plait_host::spawn(sizes.clone().resume_when_quiet(ino));
-            }
-        });
-    }
-
-    /// Watches the file again once nobody extends it.
-    async fn resume_when_quiet(self: Arc<Self>, ino: Ino) {
-        let Some(departure) = self.with_watch(ino, |watch| watch.departures()) else { return };
-        let mut last_size = None;
-        loop {
-            tokio::time::sleep(QUIET).await;
-            let look = |watch: &mut Watch| {
-                let is_far = !watch.shows_real_size() && watch.departures() == departure;
-                is_far.then(|| std::mem::take(&mut watch.is_written))
-            };
-            let size = match self.with_watch(ino, look).flatten() {
-                None => return,
-                Some(true) => None,
-                Some(false) => self.client.getattr(ino).await.ok().map(|found| found.attr.size),
-            };
-            if size.is_some() && std::mem::replace(&mut last_size, size) == size {
-                return self.correct_later(ino);
-            }
-        }
-    }
-
     /// Comes before a change to the kernel's size. A reply that undid the change would clear the
     /// pages past its own size. False if such a reply may still be on its way.
     async fn await_overriding(&self, ino: Ino) -> bool {
@@ -541,66 +504,5 @@ impl Sizes {
             file.locked();
             file.watch.as_mut().map(|watch| watch.lags = false)
         });
-    }
-
-    async fn take_announcement(self: Arc<Self>, ino: Ino, change: SizeChange) {
-        let note = |watch: &mut Watch| match change {
-            SizeChange::Grown(size) => watch.grown(size),
-            SizeChange::Cut => watch.cut(),
-        };
-        if self.with_watch(ino, note).is_none() {
-            return;
-        }
-        let is_overridable = !self.await_overriding(ino).await;
-        match change {
-            SizeChange::Cut if self.is_far(ino) => {}
-            SizeChange::Cut => {
-                drop(self.refresh(ino).await);
-                // The announcer must not extend the file again before the probe has its page.
-                if let Some(probe) =
-                    self.with(ino, |file| file.watch.as_mut()?.blocked_probe.take())
-                {
-                    drop(timeout(BLOCKED_PROBE_TIMEOUT, probe).await);
-                }
-            }
-            SizeChange::Grown(size) => {
-                let _turn = self.turn(ino).await;
-                self.raise_unless_cut(ino, size).await;
-            }
-        }
-        if is_overridable {
-            self.may_be_overridden(ino);
-        } else if self.with_watch(ino, |watch| watch.is_idle()) == Some(true) {
-            self.stop_watching(ino);
-        }
-    }
-}
-
-impl SizeWatcher for Sizes {
-    fn resized(
-        self: Arc<Self>,
-        ino: Ino,
-        change: SizeChange,
-    ) -> Pin<Box<dyn Future<Output = ()> + Send>> {
-        Box::pin(self.take_announcement(ino, change))
-    }
-
-    fn interest(&self, ino: Ino) -> Interest {
-        match self.with_watch(ino, |watch| watch.needs_announcements()) {
-            Some(false) => Interest::Stopped,
-            Some(true) | None => Interest::Watching,
-        }
-    }
-
-    fn evicted(self: Arc<Self>) {
-        let is_watched = |file: &File| file.watch.as_ref().is_some_and(|w| w.shows_real_size());
-        let mut watched = Vec::new();
-        for shard in self.files.each() {
-            watched.extend(shard.iter().filter(|(_, file)| is_watched(file)).map(|(ino, _)| *ino));
-        }
-        for ino in watched {
-            let sizes = self.clone();
-            self.client.start(async move { drop(sizes.make_exact(ino).await) });
-        }
     }
 }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use fuser::{Errno, FileAttr, FileType, INodeNo, ReplyLseek};
+use fuser::{Errno, FileAttr, FileType, INodeNo, ReplyLseek, Request, RequestId};
 use parking_lot::Mutex;
 use plait_proto::rights::Access;
 use plait_proto::{Attr, Ino};
@@ -56,11 +56,16 @@ impl Identity {
 /// While this exists, a probe holds the kernel's lock on the inode, which every write, truncate
 /// and `lseek(SEEK_END)` needs.
 pub(super) struct InodeLock {
-    request: Option<ReplyLseek>,
+    request: RequestId,
+    reply: Option<ReplyLseek>,
     identity: Option<Identity>,
 }
 
 impl InodeLock {
+    pub(super) fn request(&self) -> RequestId {
+        self.request
+    }
+
     /// What the kernel had just before it took the lock.
     pub(super) fn identity(&self) -> Option<Identity> {
         self.identity
@@ -69,7 +74,7 @@ impl InodeLock {
 
 impl Drop for InodeLock {
     fn drop(&mut self) {
-        if let Some(seek) = self.request.take() {
+        if let Some(seek) = self.reply.take() {
             seek.error(Errno::ENXIO);
         }
     }
@@ -187,9 +192,10 @@ impl Probes {
     }
 
     /// Takes the request if it is a probe's, for which the kernel now holds the inode's lock.
-    pub(crate) fn seeking(&self, thread: u32, request: ReplyLseek) -> Option<ReplyLseek> {
-        let Some(probe) = self.of_thread(thread) else { return Some(request) };
-        let lock = InodeLock { request: Some(request), identity: *probe.identity.lock() };
+    pub(crate) fn seeking(&self, request: &Request, reply: ReplyLseek) -> Option<ReplyLseek> {
+        let Some(probe) = self.of_thread(request.pid()) else { return Some(reply) };
+        let identity = *probe.identity.lock();
+        let lock = InodeLock { request: request.request_id(), reply: Some(reply), identity };
         if let Some(waiter) = probe.locked.lock().take() {
             drop(waiter.send(lock));
         }

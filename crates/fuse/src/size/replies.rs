@@ -8,6 +8,7 @@ use plait_proto::{Attr, FsResult, Ino};
 use super::bounds::Bounds;
 use super::table::{File, Watch};
 use super::{FAR, Sizes};
+use crate::caller::Caller;
 
 /// How attributes reach the kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -165,7 +166,7 @@ impl Sizes {
     /// arrived, announcements wait. `new_size` is that of a truncate.
     pub(crate) async fn overriding(
         self: &Arc<Self>,
-        thread: u32,
+        Caller { pid: thread, request, .. }: Caller,
         new_size: Option<u64>,
         attr: Attr,
     ) -> FsResult<Attr> {
@@ -177,7 +178,7 @@ impl Sizes {
         let _turn = self.turn(ino).await;
         self.with(ino, |file| {
             file.overriding.send(thread);
-            file.watch.as_deref_mut().map(Watch::overriding)
+            file.watch.as_deref_mut().map(|watch| watch.overriding(request))
         });
         if pin.is_none() {
             if !self.kernel.residents.is_in_doubt(ino) {
@@ -193,6 +194,10 @@ impl Sizes {
             // The kernel must clear what was stored past the old end.
             self.truncating(ino, thread, attr.size);
             return Ok(attr);
+        }
+        // It clears just the same if the reply lowers its size for another node's truncate.
+        if self.with_bounds(ino, |bounds| bounds.ceiling() > attr.size) == Some(true) {
+            self.truncating(ino, thread, attr.size);
         }
         // A reply that raised the size itself would clear the cached bytes past the old one. The
         // file's first page may be filled while the reply is on its way.

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
+use fuser::RequestId;
 use plait_proto::Attr;
 
 use super::FAR;
@@ -73,8 +74,18 @@ pub(super) struct Watch {
     pub(super) truncate: Option<Truncate>,
     /// Each unanswered request that has the inode's lock, and clears nothing, keeps a clone.
     pub(super) harmless_lockers: Arc<()>,
+    /// Each truncate here that is announcing its cut keeps a clone.
+    pub(super) cutters: Arc<()>,
     /// The size in the last [`Overriding`] reply, or 0 if the file was not open then.
     pub(super) overriding_size: u64,
+    /// The request that the last [`Overriding`] reply was for, or 0 likewise.
+    overriding_request: u64,
+    /// Each probe that is lowering the size keeps a clone.
+    lowerings: Arc<()>,
+    /// The requests before this one may come from calls that found a greater size.
+    lowered_before: u64,
+    /// The file has been opened for writing.
+    pub(super) has_writer: bool,
     /// The file has been opened for writes that go through the kernel's pages.
     pub(super) has_cached_writer: bool,
     /// The cached bytes that must be dropped, because a truncate or a write may have cleared them.
@@ -163,9 +174,46 @@ impl Watch {
     }
 
     /// A reply is about to set the size, to a value that is not known yet.
-    pub(super) fn overriding(&mut self) {
+    pub(super) fn overriding(&mut self, request: RequestId) {
         self.cut();
-        self.overriding_size = 0;
+        (self.overriding_size, self.overriding_request) = (0, request.0);
+    }
+
+    /// Whether the kernel made this request before the one that last set its size. Reading ahead and
+    /// asynchronous writes go on beside later calls, and do not show that those have ended.
+    pub(super) fn has_overtaken(&self, request: RequestId) -> bool {
+        request.0 < self.overriding_request
+    }
+
+    /// Whether the kernel's size may have fallen since the call that made this request looked at it.
+    pub(super) fn may_have_shrunk_under(&self, request: RequestId) -> bool {
+        request.0 < self.lowered_before || self.has_overtaken(request)
+    }
+
+    /// Keep the result while the size is lowered, and then take the inode's lock. `None` if no write
+    /// can be under way.
+    pub(super) fn lowering(&mut self) -> Option<Arc<()>> {
+        self.has_writer.then(|| {
+            self.lowered_before = u64::MAX;
+            self.lowerings.clone()
+        })
+    }
+
+    /// A probe has the inode's lock for this request, or cannot get it. A write has that lock from
+    /// its look at the size until it has made its requests.
+    pub(super) fn probe_locked(&mut self, request: Option<RequestId>) {
+        if self.lowered_before == u64::MAX && Arc::strong_count(&self.lowerings) == 1 {
+            self.lowered_before = request.map_or(0, |request| request.0);
+        }
+    }
+
+    /// A thread's request fills pages, so that thread has left any truncate from before it.
+    pub(super) fn paging(&mut self, thread: u32, request: RequestId) {
+        self.is_paged = true;
+        // Every thread in another pid namespace has the number 0.
+        if thread != 0 && !self.has_overtaken(request) {
+            self.truncate.take_if(|truncate| truncate.thread == thread);
+        }
     }
 
     pub(super) fn grown(&mut self, size: u64) {
@@ -272,6 +320,13 @@ impl File {
         self.watch.iter_mut().for_each(|watch| watch.truncate = None);
     }
 
+    /// As [`locked`](Self::locked), for a call that had the lock when it made this request.
+    pub(super) fn was_locked(&mut self, request: RequestId) {
+        if !self.watch.as_ref().is_some_and(|watch| watch.has_overtaken(request)) {
+            self.locked();
+        }
+    }
+
     /// Whether the kernel's size may be less than `size`, if only for a moment.
     pub(super) fn may_be_below(&self, size: u64) -> bool {
         self.watch.as_ref().is_some_and(|watch| watch.lags)
@@ -286,6 +341,38 @@ mod tests {
     fn after_many_announcements(watch: &mut Watch) -> bool {
         (0..UNUSED_ANNOUNCEMENTS).for_each(|size| watch.grown(size.into()));
         watch.is_idle()
+    }
+
+    #[test]
+    fn only_a_later_request_shows_that_a_truncate_has_ended() {
+        let requests: [fn(&mut File, u64); 2] = [
+            |file, id| file.was_locked(RequestId(id)),
+            |file, id| file.watch.as_mut().unwrap().paging(7, RequestId(id)),
+        ];
+        for request in requests {
+            let truncate = Some(Truncate { thread: 7, clears_from: 100 });
+            let mut watch = Watch { truncate, ..Watch::default() };
+            watch.overriding(RequestId(10));
+            let mut file = File { watch: Some(watch.into()), ..File::default() };
+            file.overriding.send(7);
+            request(&mut file, 8);
+            assert!(file.overriding.is_on_its_way());
+            assert!(file.watch.as_ref().unwrap().truncate.is_some());
+            request(&mut file, 12);
+            assert!(file.watch.as_ref().unwrap().truncate.is_none());
+        }
+    }
+
+    #[test]
+    fn a_lowering_counts_for_every_write_until_the_next_lock_after_it() {
+        let mut watch = Watch { has_writer: true, ..Watch::default() };
+        let counts = |watch: &Watch| [8, 12].map(|id| watch.may_have_shrunk_under(RequestId(id)));
+        let lowering = watch.lowering();
+        watch.probe_locked(Some(RequestId(6)));
+        drop(lowering);
+        assert_eq!(counts(&watch), [true, true]);
+        watch.probe_locked(Some(RequestId(10)));
+        assert_eq!(counts(&watch), [true, false]);
     }
 
     #[test]

@@ -8,7 +8,7 @@ use plait_proto::{FsError, FsResult, Ino};
 
 use super::bounds::Bounds;
 use super::table::{File, Watch};
-use super::{FAR, Sizes};
+use super::{FAR, Sizes, size_limit};
 use crate::caller::Caller;
 use crate::syscall::{IfRunning, Syscall, may_be_writing};
 
@@ -19,9 +19,11 @@ pub(crate) struct Writing {
     /// The sizes that the kernel may have had when the call began.
     kernel_sizes: RangeInclusive<u64>,
     was_far: bool,
+    /// The count of cuts when the request came.
+    cuts: u32,
     /// Where the kernel takes the request to end, and where it really did.
     ends: Option<(u64, u64)>,
-    thread: u32,
+    caller: Caller,
     succeeded: bool,
 }
 
@@ -56,6 +58,16 @@ impl Writing {
             && self.sizes.with(self.ino, is_worth_it) == Some(true)
     }
 
+    /// For a write that may be asynchronous. The kernel does not count one that was within its size
+    /// when it began, though that size may have fallen since.
+    pub(crate) async fn landed_directly(&self) -> FsResult<()> {
+        let may_be_uncounted = |watch: &mut Watch| watch.may_have_shrunk_under(self.caller.request);
+        if self.sizes.with_watch(self.ino, may_be_uncounted) == Some(true) {
+            Box::pin(self.sizes.refresh(self.ino)).await?;
+        }
+        Ok(())
+    }
+
     /// The data is in place up to `end`, which the kernel takes for `kernel_end`, and no page
     /// shows what was there before. Returns once every kernel has room for it.
     pub(crate) async fn reached(&mut self, end: u64, kernel_end: u64) -> FsResult<()> {
@@ -65,7 +77,13 @@ impl Writing {
             let _turn = sizes.turn(ino).await;
             Box::pin(sizes.raise(ino, end)).await;
         }
-        sizes.client.announce(ino, SizeChange::Grown(end)).await
+        let announced = sizes.client.announce(ino, SizeChange::Grown(end)).await?;
+        if let Some(SizeChange::Grown(size)) = announced
+            && sizes.with_watch(ino, |watch| watch.cuts()) != Some(self.cuts)
+        {
+            sizes.retract_if_cut(ino, size);
+        }
+        Ok(())
     }
 
     /// As [`reached`](Self::reached), for a `fallocate`. If the kernel raised its size itself, it
@@ -90,9 +108,13 @@ impl Writing {
         self.succeeded = true;
         let Some((kernel_end, end)) = self.ends else { return };
         self.sizes.with(self.ino, |file| {
+            // Only an asynchronous write lets a later call have the inode's lock.
+            if file.watch.as_ref().is_some_and(|watch| watch.has_overtaken(self.caller.request)) {
+                return None;
+            }
             let bounds = file.bounds.as_mut()?;
             if let Some(watch) = file.watch.as_mut().filter(|_| kernel_end > bounds.floor()) {
-                (watch.lags, watch.extender) = (true, self.thread);
+                (watch.lags, watch.extender) = (true, self.caller.pid);
             }
             // Only a write past the end is sure to hold the inode's lock.
             let is_locked = kernel_end > *self.kernel_sizes.end();
@@ -119,19 +141,20 @@ impl Drop for Writing {
 impl Sizes {
     pub(crate) fn writing(self: &Arc<Self>, ino: Ino, caller: Caller) -> Writing {
         let state = self.with(ino, |file| {
-            file.locked();
+            file.was_locked(caller.request);
             let watch = file.watch.as_mut()?;
             (watch.is_written, watch.last_writer) = (true, caller.pid);
-            Some((file.bounds.as_ref()?.recent(), file.watch.as_ref()?.was_far()))
+            Some((file.bounds.as_ref()?.recent(), watch.was_far(), watch.cuts()))
         });
-        let (kernel_sizes, was_far) = state.unwrap_or((Bounds::unknown().recent(), false));
+        let (kernel_sizes, was_far, cuts) = state.unwrap_or((Bounds::unknown().recent(), false, 0));
         Writing {
             sizes: self.clone(),
             ino,
             kernel_sizes,
             was_far,
+            cuts,
             ends: None,
-            thread: caller.pid,
+            caller,
             succeeded: false,
         }
     }
@@ -159,6 +182,16 @@ impl Sizes {
             let watch = file.watch.as_mut()?;
             (!has_grown_since && watch.extender == thread).then(|| watch.lags = false)
         });
+    }
+
+    /// The kernel applies `ulimit -f` only to a truncate past its own size, which may be [`FAR`].
+    pub(crate) async fn check_size_limit(&self, thread: u32, ino: Ino, size: u64) -> FsResult<()> {
+        let is_unchecked = self.with_watch(ino, |watch| watch.was_far()) == Some(true)
+            && size_limit(thread).is_some_and(|limit| size > limit);
+        if is_unchecked && size > Box::pin(self.client.getattr(ino)).await?.attr.size {
+            return Err(FsError::FileTooLarge);
+        }
+        Ok(())
     }
 
     /// Says whether a truncate through an open file is to be carried out.

@@ -1,0 +1,165 @@
+//! Takes in the sizes that other nodes give a file, and stops watching one where they are of no use.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use plait_client::SizeWatcher;
+use plait_proto::Ino;
+use plait_proto::size::{Interest, SizeChange};
+use tokio::time::{sleep, timeout};
+
+use super::bounds::Bounds;
+use super::table::{File, Watch};
+use super::{FAR, LOOK_AGAIN, LOWERING_TIMEOUT, Sizes, size_limit};
+
+/// The page that a probe waits for may itself wait for the announcer's kernel, which writes no
+/// page back during a truncate.
+const BLOCKED_PROBE_TIMEOUT: Duration = Duration::from_millis(500);
+/// A file that has kept its size for this long is watched again.
+const QUIET: Duration = Duration::from_secs(1);
+
+/// While this exists, a truncate here is telling the other nodes of its cut.
+pub(crate) struct Cutting {
+    _cutter: Option<Arc<()>>,
+}
+
+impl Sizes {
+    /// Drop the result before the truncate's reply is made.
+    pub(crate) fn cutting(&self, ino: Ino) -> Cutting {
+        self.with_watch(ino, Watch::cut);
+        Cutting { _cutter: self.with_watch(ino, |watch| watch.cutters.clone()) }
+    }
+
+    /// For a size that was announced beside a cut, and may have reached the watchers after it. The
+    /// write does not wait for this, since the watchers may be waiting for the write.
+    pub(super) fn retract_if_cut(&self, ino: Ino, size: u64) {
+        let client = self.client.clone();
+        self.client.start(async move {
+            if client.getattr(ino).await.is_ok_and(|found| found.attr.size < size) {
+                drop(client.announce(ino, SizeChange::Cut).await);
+            }
+        });
+    }
+
+    /// Also returns when the file has been closed.
+    async fn until(&self, ino: Ino, is_so: impl Fn(&mut Watch) -> bool) {
+        while self.with_watch(ino, &is_so) == Some(false) {
+            sleep(LOOK_AGAIN).await;
+        }
+    }
+
+    async fn take_cut(self: Arc<Self>, ino: Ino) {
+        drop(self.refresh(ino).await);
+        // The announcer must not extend the file again before the probe has its page.
+        if let Some(probe) = self.with(ino, |file| file.watch.as_mut()?.blocked_probe.take()) {
+            drop(timeout(BLOCKED_PROBE_TIMEOUT, probe).await);
+        }
+        // A write that began before the cut raises the size again as it ends.
+        if self.with_watch(ino, |watch| watch.has_writer) == Some(true) {
+            self.correct_later(ino);
+            drop(timeout(LOWERING_TIMEOUT, self.until(ino, |watch| !watch.has_task)).await);
+        }
+    }
+
+    async fn take_announcement(self: Arc<Self>, ino: Ino, change: SizeChange) {
+        let note = |watch: &mut Watch| match change {
+            SizeChange::Grown(size) => watch.grown(size),
+            SizeChange::Cut => watch.cut(),
+        };
+        if self.with_watch(ino, note).is_none() {
+            return;
+        }
+        let is_overridable = !self.await_overriding(ino).await;
+        match change {
+            SizeChange::Cut if self.is_far(ino) => {}
+            SizeChange::Cut => {
+                // The kernel takes no size during its own truncate, whose announcement may be
+                // waiting behind this one. That truncate's reply will have the size.
+                let is_cutting = |watch: &mut Watch| Arc::strong_count(&watch.cutters) > 1;
+                tokio::select! {
+                    _ = plait_host::spawn(self.clone().take_cut(ino)) => {}
+                    () = self.until(ino, is_cutting) => {}
+                }
+            }
+            SizeChange::Grown(size) => {
+                let _turn = self.turn(ino).await;
+                self.raise_unless_cut(ino, size).await;
+            }
+        }
+        if is_overridable {
+            self.may_be_overridden(ino);
+        } else if self.with_watch(ino, |watch| watch.is_idle()) == Some(true) {
+            self.stop_watching(ino);
+        }
+    }
+
+    /// Gives the kernel the size [`FAR`]. The inode's lock keeps out an `lseek` that has been told
+    /// the real size and has yet to use it.
+    fn stop_watching(self: &Arc<Self>, ino: Ino) {
+        if self.with_watch(ino, |watch| watch.last_writer).and_then(size_limit).is_some() {
+            self.with_watch(ino, Watch::stay);
+            return;
+        }
+        self.start_locked(ino, async move |sizes, lock| {
+            let _turn = sizes.turn(ino).await;
+            let leave = |watch: &mut Watch| watch.is_idle().then(|| watch.leaving(lock.identity()));
+            if sizes.with_watch(ino, leave).flatten().is_some() {
+                sizes.raise(ino, FAR).await;
+                sizes.with_bounds(ino, Bounds::unlocking);
+                sizes.with_watch(ino, Watch::left);
+                plait_host::spawn(sizes.clone().resume_when_quiet(ino));
+            }
+        });
+    }
+
+    /// Watches the file again once nobody extends it.
+    async fn resume_when_quiet(self: Arc<Self>, ino: Ino) {
+        let Some(departure) = self.with_watch(ino, |watch| watch.departures()) else { return };
+        let mut last_size = None;
+        loop {
+            sleep(QUIET).await;
+            let look = |watch: &mut Watch| {
+                let is_far = !watch.shows_real_size() && watch.departures() == departure;
+                is_far.then(|| std::mem::take(&mut watch.is_written))
+            };
+            let size = match self.with_watch(ino, look).flatten() {
+                None => return,
+                Some(true) => None,
+                Some(false) => self.client.getattr(ino).await.ok().map(|found| found.attr.size),
+            };
+            if size.is_some() && std::mem::replace(&mut last_size, size) == size {
+                return self.correct_later(ino);
+            }
+        }
+    }
+}
+
+impl SizeWatcher for Sizes {
+    fn resized(
+        self: Arc<Self>,
+        ino: Ino,
+        change: SizeChange,
+    ) -> Pin<Box<dyn Future<Output = ()> + Send>> {
+        Box::pin(self.take_announcement(ino, change))
+    }
+
+    fn interest(&self, ino: Ino) -> Interest {
+        match self.with_watch(ino, |watch| watch.needs_announcements()) {
+            Some(false) => Interest::Stopped,
+            Some(true) | None => Interest::Watching,
+        }
+    }
+
+    fn evicted(self: Arc<Self>) {
+        let is_watched = |file: &File| file.watch.as_ref().is_some_and(|w| w.shows_real_size());
+        let mut watched = Vec::new();
+        for shard in self.files.each() {
+            watched.extend(shard.iter().filter(|(_, file)| is_watched(file)).map(|(ino, _)| *ino));
+        }
+        for ino in watched {
+            let sizes = self.clone();
+            self.client.start(async move { drop(sizes.make_exact(ino).await) });
+        }
+    }
+}

@@ -1,0 +1,109 @@
+"""Random calls that change a file at the same time on both nodes. Whatever order they took, both
+kernels must agree with the servers once they have returned."""
+
+import mmap
+import os
+import random
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from asynchronous import Aio
+from cases import KIB, at_most, case, expect, fallocate, main, ro, rw, unread
+
+TURNS = int(os.environ.get("PLAIT_TEST_OVERLAP_TURNS", "300"))
+PAGE = mmap.PAGESIZE
+# Past the size at which a file moves to the object servers.
+SPAN = 96 * KIB
+
+
+class Node:
+    """One node's descriptors of the file, and the calls that it can make at an offset."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.fd, self.reader = path, rw(path), ro(path)
+        self.log, self.direct = rw(path, os.O_APPEND), rw(path, os.O_DIRECT)
+        self.page = mmap.mmap(-1, PAGE)
+        self.page.write(b"p" * PAGE)
+
+    def write(self, at: int) -> None:
+        os.pwrite(self.fd, b"w" * 700, at)
+
+    def append(self, at: int) -> None:
+        os.write(self.log, b"a" * (1 + at % 5000))
+
+    def submit(self, at: int) -> None:
+        start = at // PAGE * PAGE
+        Aio(self.direct, range(start, start + 4 * PAGE, PAGE), lambda _: self.page).results()
+
+    def truncate(self, at: int) -> None:
+        os.ftruncate(self.fd, at)
+
+    def empty(self, _: int) -> None:
+        os.close(rw(self.path, os.O_TRUNC))
+
+    def allocate(self, at: int) -> None:
+        fallocate(self.fd, 0, at, 900)
+
+    def copy(self, at: int) -> None:
+        os.copy_file_range(self.reader, self.fd, 300, 0, 300 + at)
+
+    def chmod(self, at: int) -> None:
+        os.fchmod(self.fd, 0o600 | at % 8)
+
+    def stat(self, _: int) -> None:
+        self.path.stat()
+
+    def seek(self, _: int) -> None:
+        os.lseek(self.fd, 0, os.SEEK_END)
+
+    def read(self, at: int) -> None:
+        os.pread(self.reader, SPAN, at)
+
+    def prefetch(self, _: int) -> None:
+        os.posix_fadvise(self.reader, 0, 0, os.POSIX_FADV_WILLNEED)
+
+    def calls(self) -> list[Callable[[int], None]]:
+        changes = [self.write, self.append, self.submit, self.truncate, self.empty, self.allocate]
+        return [*changes, self.copy, self.chmod, self.stat, self.seek, self.read, self.prefetch]
+
+
+@case
+def the_kernels_agree_after_calls_that_overlap(a: Path, b: Path) -> None:
+    nodes = [Node(a / "f"), Node(b / "f")]
+    calls = [(call, f"{call.__name__} on {n}") for n in (0, 1) for call in nodes[n].calls()]
+    for turn in range(TURNS):
+        before = os.fstat(nodes[turn % 2].fd).st_size
+        chosen = [(*random.choice(calls), random.randrange(SPAN)) for _ in range(2 + turn % 3)]
+        with ThreadPoolExecutor() as threads:
+            for made in [threads.submit(call, at) for call, _, at in chosen]:
+                made.result()
+        what = f"from {before} bytes, " + ", ".join(f"{name} at {at}" for _, name, at in chosen)
+        sizes = [unread(node.reader) for node in nodes]
+        size = os.fstat(nodes[0].fd).st_size
+        expect(sizes, [size, size], f"the kernels' sizes after, {what}")
+        stored = os.pread(nodes[0].direct, size + 1, 0)
+        for node in nodes if size else []:
+            with mmap.mmap(node.reader, size, mmap.MAP_PRIVATE, mmap.PROT_READ) as pages:
+                expect(pages[:], stored, f"the pages after, {what}")
+
+
+@case
+def truncates_on_two_nodes_do_not_wait_for_each_other(a: Path, b: Path) -> None:
+    """Neither kernel takes a size during its own call. A circle would end only after a second."""
+    nodes, took = [Node(a / "f"), Node(b / "f")], []
+    with ThreadPoolExecutor() as threads:
+        for turn in range(60):
+            nodes[0].truncate(SPAN)
+            began = time.monotonic()
+            second = threads.submit((nodes[1].truncate, nodes[1].allocate)[turn % 2], KIB)
+            nodes[0].truncate(SPAN // 2)
+            second.result()
+            took.append(time.monotonic() - began)
+    at_most(sorted(took)[-6], 0.9, "the seconds of the sixth slowest turn")
+
+
+if __name__ == "__main__":
+    sys.exit(main())
