@@ -121,3 +121,26 @@ fn a_passing_read_error_does_not_let_a_removal_take_the_other_links() {
     }
     assert!(refusals > 0, "no removal has met the error");
 }
+
+#[test]
+fn the_mds_outlasts_a_compaction_that_meets_a_passing_read_error() {
+    let Some(cluster) = with_three_files() else { return };
+    let (top, mds) = (cluster.mount(0), cluster.pid("mds"));
+    let (table, _) = locate(&cluster, "blobs", &data(0)[..16]);
+    fail_reads(&cluster, (&table, 0), 1);
+    let mut last = 2;
+    while !cluster.log("mds").contains("has been opened anew") {
+        assert!(last < 20_000, "no compaction has come");
+        for _ in 0..100 {
+            last += 1;
+            fs::write(top.join("2"), data(last)).unwrap();
+        }
+    }
+    fs::File::open(top.join("2")).unwrap().sync_all().unwrap();
+    assert_eq!(cluster.pid("mds"), mds);
+    fsck(&cluster, &[], CLEAN);
+    cluster.down();
+    cluster.up();
+    assert_holds(&top.join("0"), &data(0));
+    assert_holds(&top.join("2"), &data(last));
+}

@@ -199,7 +199,8 @@ fn open(config: &Config) -> Result<Storage, Error> {
 /// The kernel reports a failed write once, perhaps to this start, and the next must know of it.
 fn noting_trouble<T>(disk: &dyn Disk, result: Result<T, Error>) -> Result<T, Error> {
     if let Err(
-        Error::Store(StoreError::Io(_) | StoreError::Halted) | Error::Unusable(FsError::Disk),
+        Error::Store(StoreError::Io(_) | StoreError::Halted | StoreError::GivenUp(_))
+        | Error::Unusable(FsError::Disk),
     ) = result
     {
         drop(disk.set_mark(Mark::Troubled));

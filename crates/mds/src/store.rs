@@ -56,6 +56,25 @@ pub enum StoreError {
     Unreadable { what: String, cause: io::Error },
     #[error("the metadata store failed, and takes no more changes; check its disk")]
     Halted,
+    #[error(
+        "the metadata store has halted, and the disk cannot read {what}: {cause}; if a restart \
+         does not help, copy the store to a sound disk with zeros for what cannot be read, as \
+         `ddrescue` does, and run `plait fsck`"
+    )]
+    Stuck { what: String, cause: io::Error },
+    #[error(
+        "the metadata store has halted again after {0} reopenings; check its disk and the errors \
+         above, and copy the store to a sound disk if they recur"
+    )]
+    KeepsHalting(u32),
+    #[error(
+        "the disk of the metadata store has lost changes that were not synced yet; check it, and \
+         start the MDS again"
+    )]
+    LostWrites,
+    /// Why it could not be opened anew. Whatever the cause is, the store is past use.
+    #[error("{0}")]
+    GivenUp(Arc<StoreError>),
     #[error("the record {0} is damaged; check the disk, and run `plait fsck`")]
     Damaged(String),
     #[error("the record {0} has version {1}, which is newer than this plait; upgrade plait")]
@@ -204,7 +223,7 @@ impl Store {
 
     /// A store that is refused is left as it was.
     pub(crate) fn open(dir: &Path, cache_bytes: u64, last_run: LastRun) -> StoreResult<Self> {
-        let lsm = Lsm::open(dir, cache_bytes, last_run, None)?;
+        let lsm = Lsm::open(dir, cache_bytes, last_run)?;
         Ok(Self::on(Box::new(Mending::new(lsm, Some((dir, cache_bytes))))))
     }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fjall::{Database, Keyspace, KeyspaceCreateOptions, PersistMode, Readable, Snapshot};
-use lsm_tree::AbstractTree;
+use lsm_tree::{AbstractTree, SeqNo};
 use parking_lot::Mutex;
 
 use super::audit::{Audit, Damaged, audit};
@@ -46,6 +46,9 @@ pub(super) struct Lsm {
     /// See [`Engine::lacks_writes`](super::Engine::lacks_writes).
     pub(super) lacks_writes: bool,
 }
+
+/// For each table, the number of the last write that only the journal has on disk.
+type Unflushed = [Option<SeqNo>; Table::COUNT];
 
 struct Synced {
     count: u64,
@@ -88,17 +91,46 @@ impl Lsm {
         Self::start(dir, cache_bytes, Ballast::new(dir)?)
     }
 
+    pub(super) fn open(dir: &Path, cache_bytes: u64, last_run: LastRun) -> StoreResult<Self> {
+        Self::recover(dir, cache_bytes, last_run, None, Unflushed::default())
+    }
+
+    /// Closes fjall and opens it without the blocks that a scrub has found damaged. Fails unless it
+    /// then has every write that it had before. Nothing may be written meanwhile.
+    pub(super) fn reopen(
+        self,
+        dir: &Path,
+        cache_bytes: u64,
+        damaged: Damaged,
+    ) -> StoreResult<Self> {
+        let unflushed = Table::ALL.map(|table| self.table(table).tree.get_highest_memtable_seqno());
+        drop(self);
+        // Whatever has halted fjall, a sync of its own may have failed too. The witness would not
+        // show that, since it knows only of our syncs.
+        Self::recover(dir, cache_bytes, LastRun::Failed, Some(damaged), unflushed)
+    }
+
     /// See [`audit`] for `scrubbed`.
-    pub(super) fn open(
+    fn recover(
         dir: &Path,
         cache_bytes: u64,
         last_run: LastRun,
         scrubbed: Option<Damaged>,
+        expected: Unflushed,
     ) -> StoreResult<Self> {
         let Audit { journals, damaged } = audit(dir, last_run, scrubbed)?;
         journals.prepare(last_run)?;
         damaged.iter().try_for_each(|(table, file)| quarantine::replace(dir, *table, file))?;
         let lsm = Self::start(dir, cache_bytes, Ballast::new(dir)?)?;
+        // A journal loses only its end. This comes before the salvage, whose writes would hide that.
+        if lsm
+            .tables
+            .iter()
+            .zip(expected)
+            .any(|(table, last)| table.tree.get_highest_seqno() < last)
+        {
+            return Err(StoreError::LostWrites);
+        }
         let (pending, mut losses) = (quarantine::pending(dir)?, Vec::new());
         for (table, file) in &pending {
             losses.extend(Loss::of(*table, file.clone(), lsm.table(*table).clone())?);

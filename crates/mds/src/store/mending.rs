@@ -1,23 +1,31 @@
-//! The engine of a real store: fjall, opened anew whenever it has met a damaged block.
+//! The engine of a real store: fjall, opened anew whenever it has met a damaged block or halted.
 //!
 //! fjall cannot read past such a block, and takes no more writes once a compaction has met one. So
 //! the call that finds out has the damaged files [replaced](super::quarantine), and is then made
 //! again. Other calls wait meanwhile.
 //!
-//! A block that the disk cannot read is never replaced, because it may be sound.
+//! A block that the disk cannot read is never replaced, because it may be sound. A compaction that
+//! meets one halts fjall too, which is opened anew if the error has passed.
 
 use std::ops::Bound;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use super::audit::scrub;
 use super::lsm::Lsm;
 use super::sst::Depth;
-use super::{Batch, Engine, KeyRange, LastRun, Scan, StoreError, StoreResult, Table, Value};
+use super::{Batch, Engine, KeyRange, Scan, StoreError, StoreResult, Table, Value};
 use crate::state::ReadMostly;
+
+/// How many halts in a row are got over without a known cause. Each stops all changes for a scrub, so
+/// a disk that keeps causing them is better left.
+const MAX_HALTS: u32 = 3;
+/// A halt that comes this long after the last begins a new row.
+const HALT_MEMORY: Duration = Duration::from_secs(3600);
 
 #[derive(Clone)]
 pub(super) struct Mending(Arc<Shared>);
@@ -29,8 +37,29 @@ struct Shared {
     lsm: ReadMostly<Option<Lsm>>,
     /// Rises when fjall is closed, which voids its snapshots and scans.
     opening: AtomicU64,
-    /// Held through a scrub, and says whether the last one failed.
-    scrub_failed: Mutex<bool>,
+    /// Held through a scrub.
+    history: Mutex<History>,
+    /// A write or a sync has failed, and may have taken effect in part.
+    write_failed: AtomicBool,
+    /// Why fjall stays halted or closed. Every call that it refuses gives this reason, because any
+    /// of them may be the one that stops the server.
+    given_up: OnceLock<Arc<StoreError>>,
+}
+
+#[derive(Default)]
+struct History {
+    scrub_failed: bool,
+    /// The halts in a row that no damage explains, and when the last was.
+    halts: u32,
+    last_halt: Option<Instant>,
+}
+
+impl History {
+    fn count_halt(&mut self, now: Instant) -> StoreResult<()> {
+        let is_in_a_row = self.last_halt.replace(now).is_some_and(|last| now - last < HALT_MEMORY);
+        self.halts = if is_in_a_row { self.halts + 1 } else { 1 };
+        if self.halts > MAX_HALTS { Err(StoreError::KeepsHalting(MAX_HALTS)) } else { Ok(()) }
+    }
 }
 
 /// Why the table files are checked.
@@ -38,7 +67,9 @@ struct Shared {
 enum Occasion {
     /// A call has met a damaged block. Any number of further calls may meet it too.
     BadBlock,
-    /// fjall has halted, or an administrator has asked.
+    /// fjall takes no more writes.
+    Halt,
+    /// An administrator has asked.
     Demand,
 }
 
@@ -46,7 +77,8 @@ impl Mending {
     pub(super) fn new(lsm: Lsm, again: Option<(&Path, u64)>) -> Self {
         let again = again.map(|(dir, cache_bytes)| (dir.to_owned(), cache_bytes));
         let lsm = ReadMostly::new(Some(lsm));
-        Self(Arc::new(Shared { again, lsm, opening: 0.into(), scrub_failed: Mutex::new(false) }))
+        let (opening, history, write_failed, given_up) = Default::default();
+        Self(Arc::new(Shared { again, lsm, opening, history, write_failed, given_up }))
     }
 
     fn opening(&self) -> u64 {
@@ -56,49 +88,90 @@ impl Mending {
     /// Also says which opening has answered.
     fn once<T>(&self, call: impl FnOnce(&Lsm) -> StoreResult<T>) -> (u64, StoreResult<T>) {
         let lsm = self.0.lsm.read();
-        (self.opening(), lsm.as_ref().ok_or(StoreError::Halted).and_then(call))
+        let result = lsm.as_ref().ok_or(StoreError::Halted).and_then(call);
+        (self.opening(), result.map_err(|error| self.explain(error)))
+    }
+
+    fn explain(&self, error: StoreError) -> StoreError {
+        match (error, self.0.given_up.get()) {
+            (StoreError::Halted, Some(cause)) => StoreError::GivenUp(cause.clone()),
+            (error, _) => error,
+        }
+    }
+
+    fn give_up(&self, cause: StoreError) -> StoreError {
+        StoreError::GivenUp(self.0.given_up.get_or_init(|| cause.into()).clone())
     }
 
     fn call<T>(&self, call: impl Fn(&Lsm) -> StoreResult<T>) -> StoreResult<T> {
-        match self.once(&call) {
-            (opening, Err(error)) if self.recovers(opening, &error) => self.once(&call).1,
-            (_, result) => result,
+        // An opening compacts at once, so it can halt before the call has been made again.
+        for _ in 0..=MAX_HALTS {
+            match self.once(&call) {
+                (opening, Err(error)) if self.recovers(opening, &error) => {}
+                (_, result) => return result.map_err(|error| self.explain(error)),
+            }
         }
+        self.once(&call).1
+    }
+
+    /// As [`call`](Self::call), for one that writes to the journal.
+    fn change(&self, change: impl Fn(&Lsm) -> StoreResult<()>) -> StoreResult<()> {
+        self.call(|lsm| {
+            let result = change(lsm);
+            if let Err(StoreError::Io(_)) = result {
+                self.0.write_failed.store(true, SeqCst);
+            }
+            result
+        })
     }
 
     /// Whether a call that has failed like this is worth making again.
     fn recovers(&self, opening: u64, error: &StoreError) -> bool {
         let occasion = match error {
             StoreError::BadBlock => Occasion::BadBlock,
-            StoreError::Halted => Occasion::Demand,
+            StoreError::Halted => Occasion::Halt,
             _ => return false,
         };
         drop(self.mend(opening, occasion).inspect_err(|error| tracing::error!("{error}")));
         self.opening() != opening
     }
 
-    /// Checks every block, and replaces the files that have damaged ones.
+    /// Checks every block, replaces the files that have damaged ones, and ends a halt.
     fn mend(&self, opening: u64, occasion: Occasion) -> StoreResult<()> {
-        let mut scrub_failed = self.0.scrub_failed.lock();
-        if *scrub_failed && occasion == Occasion::BadBlock {
+        let mut history = self.0.history.lock();
+        if history.scrub_failed && occasion == Occasion::BadBlock {
             // The scrub would read the whole store, only to fail in the same way.
             return Ok(());
         }
         let again = self.0.again.as_ref().filter(|_| self.opening() == opening);
         let Some((dir, cache_bytes)) = again else { return Ok(()) };
+        if self.0.given_up.get().is_some() || self.0.write_failed.load(SeqCst) {
+            return Err(self.explain(StoreError::Halted));
+        }
         let (files, pinned) = self.once(|lsm| Ok(lsm.files())).1?;
         let damaged = scrub(&files, Depth::Whole);
         drop(pinned);
-        *scrub_failed = damaged.is_err();
-        let damaged = damaged?;
+        history.scrub_failed = damaged.is_err();
+        let damaged = damaged.map_err(|error| match (occasion, error) {
+            // The next opening would halt at the same block, and without compactions it stalls.
+            (Occasion::Halt, StoreError::Unreadable { what, cause }) => {
+                self.give_up(StoreError::Stuck { what, cause })
+            }
+            (Occasion::Halt, error) => self.give_up(error),
+            (_, error) => error,
+        })?;
         if damaged.is_empty() {
-            return Ok(());
+            if occasion != Occasion::Halt {
+                return Ok(());
+            }
+            history.count_halt(Instant::now()).map_err(|error| self.give_up(error))?;
         }
         let mut lsm = self.0.lsm.write();
+        // The write that has halted fjall may have ended only now.
+        let old = lsm.take_if(|_| !self.0.write_failed.load(SeqCst)).ok_or(StoreError::Halted)?;
         self.0.opening.fetch_add(1, SeqCst);
-        *lsm = None;
-        // Whatever has halted fjall, a sync of its own may have failed too.
-        *lsm = Some(Lsm::open(dir, *cache_bytes, LastRun::Failed, Some(damaged))?);
+        *lsm = Some(old.reopen(dir, *cache_bytes, damaged).map_err(|error| self.give_up(error))?);
+        tracing::warn!("the metadata store has been opened anew after an error; check its disk");
         Ok(())
     }
 
@@ -119,11 +192,11 @@ impl Engine for Mending {
     }
 
     fn write(&self, batch: Batch) -> StoreResult<()> {
-        self.call(|lsm| lsm.append(&batch))
+        self.change(|lsm| lsm.append(&batch))
     }
 
     fn sync(&self) -> StoreResult<()> {
-        self.call(Lsm::sync)
+        self.change(Lsm::sync)
     }
 
     fn snapshot(&self) -> Box<dyn Engine> {
@@ -254,5 +327,38 @@ impl Iterator for Cursor {
 impl Drop for Cursor {
     fn drop(&mut self) {
         self.close();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn engine(dir: &Path) -> Mending {
+        Mending::new(Lsm::create(dir, 1 << 20).unwrap(), Some((dir, 1 << 20)))
+    }
+
+    #[test]
+    fn a_store_that_keeps_halting_is_given_up() {
+        let dir = tempfile::tempdir().unwrap();
+        let engine = engine(dir.path());
+        let error = engine.change(|_| Err(StoreError::Halted)).unwrap_err();
+        assert_eq!(error.to_string(), StoreError::KeepsHalting(MAX_HALTS).to_string());
+        assert_eq!(engine.opening(), u64::from(MAX_HALTS));
+    }
+
+    #[test]
+    fn halts_that_are_far_apart_do_not_add_up() {
+        let (mut history, start) = (History::default(), Instant::now());
+        (0..2 * MAX_HALTS).for_each(|n| history.count_halt(start + HALT_MEMORY * n).unwrap());
+    }
+
+    #[test]
+    fn a_halt_after_a_failed_write_is_for_good() {
+        let dir = tempfile::tempdir().unwrap();
+        let engine = engine(dir.path());
+        engine.change(|_| Err(std::io::Error::other("a write failed").into())).unwrap_err();
+        assert!(matches!(engine.change(|_| Err(StoreError::Halted)), Err(StoreError::Halted)));
+        assert_eq!(engine.opening(), 0);
     }
 }

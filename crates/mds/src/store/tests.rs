@@ -240,3 +240,75 @@ fn a_kill_in_a_sync_that_failed_hides_no_loss() {
     let store = Store::open(dir, CACHE_BYTES, LastRun::Killed).unwrap();
     assert!(store.get(Table::Names, b"second").unwrap().is_none() && store.lacks_writes());
 }
+
+/// A store whose compaction has halted at a table file, which stays unreadable until it is healed.
+struct Halted {
+    dir: tempfile::TempDir,
+    file: PathBuf,
+    store: Store,
+    /// The key of the last write that succeeded.
+    last: Vec<u8>,
+}
+
+impl Halted {
+    fn new() -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        let file = three_blocks(dir.path(), Table::Blobs);
+        let lsm = Lsm::open(dir.path(), CACHE_BYTES, LastRun::Ended).unwrap();
+        // A directory can be opened, but every read of it fails.
+        fs::rename(&file, dir.path().join("kept")).and_then(|()| fs::create_dir(&file)).unwrap();
+        let value = noise(0, 60_000);
+        let keys = (0..5000_u16).map(|n| vec![b'b' + (n % 20) as u8, (n / 20) as u8]);
+        let write =
+            |key: &Vec<u8>| lsm.append(&vec![(Table::Blobs, key.clone(), Some(value.clone()))]);
+        let last = keys.take_while(|key| write(key).is_ok()).last().unwrap();
+        assert!(matches!(write(&last), Err(StoreError::Halted)), "no compaction has come");
+        let store = Store::on(Box::new(Mending::new(lsm, Some((dir.path(), CACHE_BYTES)))));
+        Self { dir, file, store, last }
+    }
+
+    fn heal(&self) {
+        fs::remove_dir(&self.file).unwrap();
+        fs::rename(self.dir.path().join("kept"), &self.file).unwrap();
+    }
+}
+
+#[test]
+fn a_compaction_that_meets_a_passing_read_error_fails_no_write() {
+    let halted = Halted::new();
+    halted.heal();
+    put(&halted.store, Table::Names, b"key", b"value");
+    halted.store.sync().unwrap();
+    for key in [b"m", &halted.last[..]] {
+        assert!(halted.store.get(Table::Blobs, key).unwrap().is_some());
+    }
+}
+
+#[test]
+fn a_compaction_that_meets_a_lasting_read_error_names_the_file_and_the_remedy() {
+    let halted = Halted::new();
+    for _ in 0..2 {
+        let error = halted.store.write(vec![(Table::Names, vec![0], None)]).unwrap_err();
+        let (message, alarm) = (error.to_string(), crate::tables::Alarm::default());
+        assert!(message.contains(halted.file.to_str().unwrap()), "{message}");
+        assert!(message.contains("to a sound disk"), "{message}");
+        assert!(alarm.check::<()>(Err(error)).is_err() && alarm.is_raised());
+    }
+}
+
+#[test]
+fn a_store_that_reopens_without_an_acknowledged_write_serves_no_more() {
+    let dir = tempfile::tempdir().unwrap();
+    let (dir, journal) = (dir.path(), dir.path().join(JOURNAL));
+    let file = three_blocks(dir, Table::Blobs);
+    flip(&file, block_of(&file, b'm') * 8);
+    let store = Store::open(dir, CACHE_BYTES, LastRun::Ended).unwrap();
+    store.sync().unwrap();
+    let on_disk = fs::read(&journal).unwrap();
+    put(&store, Table::Names, b"key", b"value");
+    // The writeback has failed, and the kernel has since dropped the pages.
+    fs::write(&journal, on_disk).unwrap();
+    drop(store.scrub());
+    let (read, synced) = (store.get(Table::Names, b"key").map(|it| it.is_some()), store.sync());
+    assert!(read.is_err() && synced.is_err(), "{read:?}, {synced:?}");
+}
