@@ -6,13 +6,35 @@ use std::sync::{Arc, Weak};
 
 use plait_proto::size::{Announce, Audience, Interest, Resized, SizeChange};
 use plait_proto::{FsResult, Ino, Lease, Use};
+use tokio::sync::Semaphore;
 
 use crate::hold::Want;
 use crate::{Client, Hold};
 
 /// Announcements that wait for a dead watcher must leave room on the connection for heartbeats, and
 /// for the calls by which this client answers those of others.
-pub(crate) const MAX_ANNOUNCEMENTS: usize = 256;
+const MAX_GROWTHS: usize = 192;
+/// A watcher can need an absent server to take a cut, which must hold up no other file's growth.
+const MAX_CUTS: usize = 64;
+
+/// The announcements that may be under way.
+pub(crate) struct Announcements {
+    growths: Semaphore,
+    cuts: Semaphore,
+}
+
+impl Announcements {
+    pub(crate) fn new() -> Self {
+        Self { growths: Semaphore::new(MAX_GROWTHS), cuts: Semaphore::new(MAX_CUTS) }
+    }
+}
+
+/// What the watchers of a file have been told.
+pub struct Announced {
+    pub change: SizeChange,
+    /// We had one lease to write throughout, so no other node has cut the file meanwhile.
+    pub kept_lease: bool,
+}
 
 /// Something above the client, such as the kernel, that keeps its own copy of open files' sizes.
 pub trait SizeWatcher: Send + Sync + 'static {
@@ -74,7 +96,7 @@ impl Client {
     /// Returns once the other nodes that have the file open know of a change that we have made,
     /// and says what they were told, if they had to be. Its caller has no hold: the wait can last
     /// until a dead watcher is evicted.
-    pub async fn announce(&self, ino: Ino, change: SizeChange) -> FsResult<Option<SizeChange>> {
+    pub async fn announce(&self, ino: Ino, change: SizeChange) -> FsResult<Option<Announced>> {
         let node = self.table.get(ino);
         let (generation, change) = {
             let mut state = node.state.lock();
@@ -89,13 +111,16 @@ impl Client {
         };
         // This node must not show the old size once another has shown the new.
         self.attr_changed(ino);
-        let _permit = self.announcements.acquire().await;
+        let Announcements { growths, cuts } = &self.announcements;
+        let _permit = if change == SizeChange::Cut { cuts } else { growths }.acquire().await;
         let audience = Box::pin(self.ask(&Announce { ino, change })).await?.reply;
         let mut state = node.state.lock();
-        if state.watchers.generation == generation {
+        let is_current = state.watchers.generation == generation;
+        if is_current {
             state.watchers.heard(change, audience);
         }
-        Ok(Some(change))
+        let kept_lease = is_current && state.live_lease().is_some_and(Lease::writes);
+        Ok(Some(Announced { change, kept_lease }))
     }
 
     /// The size of a file, if we have the Exclusive lease on it.

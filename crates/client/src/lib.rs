@@ -59,7 +59,7 @@ use plait_proto::{FsError, FsId, FsResult, Ino, Lease};
 use tokio::runtime::Handle;
 use tokio::task::JoinSet;
 
-pub use crate::announce::SizeWatcher;
+pub use crate::announce::{Announced, SizeWatcher};
 pub use crate::attrs::Described;
 pub use crate::below::{BLOCK_BYTES, Below, Edition};
 pub use crate::cancel::{Cancellation, is_cancelled, unless_cancelled};
@@ -180,7 +180,7 @@ pub struct Shared {
     regime: AtomicU64,
     moves: migration::Moves,
     above: OnceLock<Arc<dyn Above>>,
-    announcements: tokio::sync::Semaphore,
+    announcements: announce::Announcements,
     size_watcher: OnceLock<std::sync::Weak<dyn SizeWatcher>>,
     below: OnceLock<Arc<dyn Below>>,
     /// Set by `shutdown`, after which nothing may be buffered.
@@ -223,7 +223,7 @@ impl Client {
             regime: AtomicU64::new(0),
             moves: migration::Moves::default(),
             above: OnceLock::new(),
-            announcements: tokio::sync::Semaphore::new(announce::MAX_ANNOUNCEMENTS),
+            announcements: announce::Announcements::new(),
             size_watcher: OnceLock::new(),
             below: OnceLock::new(),
             closing: AtomicBool::new(false),

@@ -325,7 +325,7 @@ impl Fs {
             self.kernel.between_writes(ino);
         }
         if !through_cache && !append {
-            writing.landed_directly().await?;
+            writing.landed_directly(span(at).end).await;
         }
         writing.reached(span(at).end, span(offset).end).await?;
         if !through_cache && flags & libc::O_DSYNC != 0 {

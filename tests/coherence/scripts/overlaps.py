@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from asynchronous import Aio
-from cases import KIB, at_most, case, expect, fallocate, main, ro, rw, unread
+from cases import KIB, at_most, case, eventually, expect, fallocate, main, ro, rw, unread
 
 TURNS = int(os.environ.get("PLAIT_TEST_OVERLAP_TURNS", "300"))
 PAGE = mmap.PAGESIZE
@@ -81,6 +81,10 @@ def the_kernels_agree_after_calls_that_overlap(a: Path, b: Path) -> None:
             for made in [threads.submit(call, at) for call, _, at in chosen]:
                 made.result()
         what = f"from {before} bytes, " + ", ".join(f"{name} at {at}" for _, name, at in chosen)
+        kinds = {call.__name__ for call, _, _ in chosen}
+        if "submit" in kinds and kinds & {"truncate", "empty"}:
+            # A size that a cut has overtaken is taken back after the write. FIONREAD mends nothing.
+            eventually(lambda: unread(nodes[0].reader) == unread(nodes[1].reader), what)
         sizes = [unread(node.reader) for node in nodes]
         size = os.fstat(nodes[0].fd).st_size
         expect(sizes, [size, size], f"the kernels' sizes after, {what}")

@@ -10,7 +10,7 @@ use plait_proto::size::{Interest, SizeChange};
 use tokio::time::{sleep, timeout};
 
 use super::bounds::Bounds;
-use super::table::{File, Watch};
+use super::table::{File, Need, Watch};
 use super::{FAR, LOOK_AGAIN, LOWERING_TIMEOUT, Sizes, size_limit};
 
 /// The page that a probe waits for may itself wait for the announcer's kernel, which writes no
@@ -33,12 +33,28 @@ impl Sizes {
 
     /// For a size that was announced beside a cut, and may have reached the watchers after it. The
     /// write does not wait for this, since the watchers may be waiting for the write.
-    pub(super) fn retract_if_cut(&self, ino: Ino, size: u64) {
-        let client = self.client.clone();
+    pub(super) fn retract_if_cut(self: &Arc<Self>, ino: Ino, size: u64) {
+        let is_first = |watch: &mut Watch| {
+            let earlier = watch.doubtful_size;
+            watch.doubtful_size = earlier.max(Some(size));
+            earlier.is_none()
+        };
+        if self.with_watch(ino, is_first) != Some(true) {
+            return;
+        }
+        let (sizes, open) = (self.clone(), self.watch(ino, Need::AtLeast));
+        let next = |watch: &mut Watch| {
+            let size = watch.doubtful_size.filter(|size| *size > 0);
+            watch.doubtful_size = size.map(|_| 0);
+            size
+        };
         self.client.start(async move {
-            if client.getattr(ino).await.is_ok_and(|found| found.attr.size < size) {
-                drop(client.announce(ino, SizeChange::Cut).await);
+            while let Some(size) = sizes.with_watch(ino, next).flatten() {
+                if sizes.client.getattr(ino).await.is_ok_and(|found| found.attr.size < size) {
+                    drop(sizes.client.announce(ino, SizeChange::Cut).await);
+                }
             }
+            drop(open);
         });
     }
 

@@ -447,6 +447,8 @@ impl Sizes {
         self.start_locked(ino, async move |sizes, lock| {
             let cleared = sizes.with_watch(ino, |watch| {
                 watch.needs_correction = false;
+                // A lowering may have ended since the lock was taken, and asked for this very task.
+                watch.probe_locked(Some(lock.request()));
                 std::mem::take(&mut watch.cleared)
             });
             sizes.no_call_clears(ino);

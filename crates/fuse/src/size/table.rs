@@ -76,6 +76,8 @@ pub(super) struct Watch {
     pub(super) harmless_lockers: Arc<()>,
     /// Each truncate here that is announcing its cut keeps a clone.
     pub(super) cutters: Arc<()>,
+    /// Set while a task looks for announced sizes to take back: the greatest that it has yet to check.
+    pub(super) doubtful_size: Option<u64>,
     /// The size in the last [`Overriding`] reply, or 0 if the file was not open then.
     pub(super) overriding_size: u64,
     /// The request that the last [`Overriding`] reply was for, or 0 likewise.

@@ -3,12 +3,14 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use plait_client::Announced;
 use plait_proto::size::SizeChange;
 use plait_proto::{FsError, FsResult, Ino};
+use tokio::time::timeout;
 
 use super::bounds::Bounds;
 use super::table::{File, Watch};
-use super::{FAR, Sizes, size_limit};
+use super::{FAR, LOWERING_TIMEOUT, Sizes, size_limit};
 use crate::caller::Caller;
 use crate::syscall::{IfRunning, Syscall, may_be_writing};
 
@@ -60,12 +62,23 @@ impl Writing {
 
     /// For a write that may be asynchronous. The kernel does not count one that was within its size
     /// when it began, though that size may have fallen since.
-    pub(crate) async fn landed_directly(&self) -> FsResult<()> {
-        let may_be_uncounted = |watch: &mut Watch| watch.may_have_shrunk_under(self.caller.request);
-        if self.sizes.with_watch(self.ino, may_be_uncounted) == Some(true) {
-            Box::pin(self.sizes.refresh(self.ino)).await?;
-        }
-        Ok(())
+    pub(crate) async fn landed_directly(&self, end: u64) {
+        let (sizes, ino) = (&self.sizes, self.ino);
+        let may_be_uncounted = |watch: &mut Watch| {
+            let is_in_doubt = watch.may_have_shrunk_under(self.caller.request);
+            (is_in_doubt && watch.shows_real_size()).then(|| watch.cuts())
+        };
+        let Some(cuts) = sizes.with_watch(ino, may_be_uncounted).flatten() else { return };
+        Box::pin(async {
+            // The size can need other servers than the write did.
+            let found = timeout(LOWERING_TIMEOUT, sizes.current(ino)).await;
+            let size = found.ok().and_then(Result::ok).map(|found| found.attr.size);
+            sizes.raise_if_low(ino, |now| (now == cuts).then_some(size.unwrap_or(end))).await;
+            if size.is_none() {
+                sizes.correct_later(ino);
+            }
+        })
+        .await;
     }
 
     /// The data is in place up to `end`, which the kernel takes for `kernel_end`, and no page
@@ -78,8 +91,10 @@ impl Writing {
             Box::pin(sizes.raise(ino, end)).await;
         }
         let announced = sizes.client.announce(ino, SizeChange::Grown(end)).await?;
-        if let Some(SizeChange::Grown(size)) = announced
-            && sizes.with_watch(ino, |watch| watch.cuts()) != Some(self.cuts)
+        // A node that does not watch the file hears of a cut only by the loss of its lease.
+        if let Some(Announced { change: SizeChange::Grown(size), kept_lease }) = announced
+            && (sizes.with_watch(ino, |watch| watch.cuts()) != Some(self.cuts)
+                || !kept_lease && sizes.is_far(ino))
         {
             sizes.retract_if_cut(ino, size);
         }
@@ -109,12 +124,14 @@ impl Writing {
         let Some((kernel_end, end)) = self.ends else { return };
         self.sizes.with(self.ino, |file| {
             // Only an asynchronous write lets a later call have the inode's lock.
-            if file.watch.as_ref().is_some_and(|watch| watch.has_overtaken(self.caller.request)) {
-                return None;
-            }
+            let watch = file.watch.as_mut().filter(|it| !it.has_overtaken(self.caller.request))?;
             let bounds = file.bounds.as_mut()?;
-            if let Some(watch) = file.watch.as_mut().filter(|_| kernel_end > bounds.floor()) {
+            if kernel_end > bounds.floor() {
                 (watch.lags, watch.extender) = (true, self.caller.pid);
+            }
+            if watch.may_have_shrunk_under(self.caller.request) {
+                bounds.raising(kernel_end);
+                return None;
             }
             // Only a write past the end is sure to hold the inode's lock.
             let is_locked = kernel_end > *self.kernel_sizes.end();

@@ -28,6 +28,10 @@ const MEMTABLE_BYTES: u64 = 8 << 20;
 /// On any number of cores: with fewer, the first spins for as long as the others are compacting.
 const WORKERS: usize = 4;
 
+/// fjall's own limits, on a table's sealed memtables and on the runs in its first level.
+const HOLDING_MEMTABLES: usize = 4;
+const HOLDING_RUNS: usize = 30;
+
 /// A smaller table is not worth shrinking.
 const SHRINK_BYTES: u64 = 1 << 20;
 /// A table is shrunk only with this much room to spare.
@@ -93,6 +97,14 @@ impl Lsm {
 
     pub(super) fn open(dir: &Path, cache_bytes: u64, last_run: LastRun) -> StoreResult<Self> {
         Self::recover(dir, cache_bytes, last_run, None, Unflushed::default())
+    }
+
+    /// Whether fjall keeps a writer waiting for its workers, which it does even if they have died.
+    pub(super) fn is_holding_writers(&self) -> bool {
+        self.tables.iter().any(|table| {
+            table.sealed_memtable_count() >= HOLDING_MEMTABLES
+                || table.tree.l0_run_count() >= HOLDING_RUNS
+        })
     }
 
     /// Closes fjall and opens it without the blocks that a scrub has found damaged. Fails unless it

@@ -166,6 +166,10 @@ impl Mending {
             }
             history.count_halt(Instant::now()).map_err(|error| self.give_up(error))?;
         }
+        if occasion == Occasion::Halt && self.once(|lsm| Ok(lsm.is_holding_writers())).1? {
+            // That writer would keep the lock below from us for ever.
+            return Err(self.give_up(StoreError::Halted));
+        }
         let mut lsm = self.0.lsm.write();
         // The write that has halted fjall may have ended only now.
         let old = lsm.take_if(|_| !self.0.write_failed.load(SeqCst)).ok_or(StoreError::Halted)?;
