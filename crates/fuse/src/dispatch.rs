@@ -166,6 +166,7 @@ impl Filesystem for Dispatcher {
         let work = async move |fs: Arc<Fs>| {
             fs.sizes.inode_locked(ino);
             let _lock = size.is_none().then(|| fs.sizes.harmless_lock(ino));
+            let _resizing = size.map(|_| fs.sizes.resizing(ino));
             if size.is_none() {
                 fs.sizes.leave_far(ino).await?;
             }

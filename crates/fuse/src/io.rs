@@ -6,12 +6,11 @@ use std::time::Duration;
 use bytes::Bytes;
 use fuser::{FallocateFlags, FileHandle, FopenFlags, WriteFlags};
 use plait_client::{Above, Allocation, Client, File, Hold, Position, Writer};
-use plait_proto::size::SizeChange;
 use plait_proto::{FsError, FsResult, Ino, MAX_FILE_BYTES, MAX_PAYLOAD_BYTES, Use};
 
 use crate::caller::Caller;
 use crate::handles::{Open, Target};
-use crate::size::{Need, Watching, Writing, size_limit};
+use crate::size::{Deafness, Need, Watching, Writing, size_limit};
 use crate::syscall::Syscall;
 use crate::{Fs, mappings};
 
@@ -157,8 +156,7 @@ impl Fs {
     ) -> FsResult<()> {
         let truncate = async |file| {
             let change = self.client.truncate(file, size, drop_setid).await?;
-            let _cutting = (change == SizeChange::Cut).then(|| self.sizes.cutting(ino));
-            self.client.announce(ino, change).await.map(drop)
+            self.sizes.announce_truncate(ino, change).await
         };
         if let Some(file) = file.filter(|file| file.is_writable()) {
             return truncate(file).await;
@@ -198,22 +196,32 @@ impl Fs {
         filler: Option<Caller>,
     ) -> FsResult<Read> {
         let file = open.file()?;
-        let range = offset..offset + u64::from(length);
-        let fills_pages = filler.is_some();
-        let _parked = fills_pages.then(|| self.kernel.park(file.ino(), range));
-        if let Some(filler) = filler {
-            self.sizes.paging(file.ino(), filler).await;
-        }
-        let hold = self.client.hold_to_read(file, fills_pages).await?;
-        if flags & libc::O_NOATIME == 0 {
-            self.client.touch(file);
-        }
-        let uncached = flags & libc::O_DIRECT != 0;
-        let parts = match filler {
-            Some(filler) => self.fill(file, &hold, (offset, length), filler.pid).await?,
-            None => self.client.read(file, &hold, offset, length, uncached).await?,
+        let take_hold = async || {
+            let hold = self.client.hold_to_read(file, filler.is_some()).await?;
+            if flags & libc::O_NOATIME == 0 {
+                self.client.touch(file);
+            }
+            FsResult::Ok(hold)
         };
-        Ok(Read { parts, hold })
+        let Some(filler) = filler else {
+            let (hold, uncached) = (take_hold().await?, flags & libc::O_DIRECT != 0);
+            let parts = self.client.read(file, &hold, offset, length, uncached).await?;
+            return Ok(Read { parts, hold });
+        };
+        let (ino, mut wait, mut is_hopeful) = (file.ino(), Deafness::default(), true);
+        let _parked = self.kernel.park(ino, offset..offset + u64::from(length));
+        self.sizes.paging(ino, filler).await;
+        loop {
+            let hold = take_hold().await?;
+            if self.sizes.filling(ino, &hold).await || !is_hopeful {
+                let parts = self.fill(file, &hold, (offset, length), filler.pid).await?;
+                if !is_hopeful || !self.sizes.may_be_high(ino, &hold) {
+                    return Ok(Read { parts, hold });
+                }
+            }
+            drop(hold);
+            is_hopeful = Box::pin(self.sizes.await_listening(ino, &mut wait)).await;
+        }
     }
 
     /// Reads what the kernel will keep in its pages.
@@ -225,7 +233,6 @@ impl Fs {
         thread: u32,
     ) -> FsResult<Vec<Bytes>> {
         let (ino, range) = (file.ino(), offset..offset + u64::from(length));
-        self.sizes.filling(ino, hold).await;
         loop {
             self.kernel.filling(ino, range.clone(), hold);
             let parts = self.client.read(file, hold, offset, length, false).await?;

@@ -95,18 +95,35 @@ def the_kernels_agree_after_calls_that_overlap(a: Path, b: Path) -> None:
 
 
 @case
-def truncates_on_two_nodes_do_not_wait_for_each_other(a: Path, b: Path) -> None:
-    """Neither kernel takes a size during its own call. A circle would end only after a second."""
-    nodes, took = [Node(a / "f"), Node(b / "f")], []
+def a_page_that_is_read_beside_a_truncate_shows_no_zeros(a: Path, b: Path) -> None:
+    node, _watcher, sent = Node(a / "f"), Node(b / "f"), os.memfd_create("sent")
     with ThreadPoolExecutor() as threads:
-        for turn in range(60):
-            nodes[0].truncate(SPAN)
-            began = time.monotonic()
-            second = threads.submit((nodes[1].truncate, nodes[1].allocate)[turn % 2], KIB)
-            nodes[0].truncate(SPAN // 2)
-            second.result()
-            took.append(time.monotonic() - began)
-    at_most(sorted(took)[-6], 0.9, "the seconds of the sixth slowest turn")
+        for turn in range(TURNS):
+            node.append(4000)
+            truncate = threads.submit(node.truncate, 0)
+            time.sleep(turn % 10 / 20_000)
+            os.lseek(sent, 0, os.SEEK_SET)
+            length = os.sendfile(sent, node.reader, 0, SPAN)
+            truncate.result()
+            expect(os.pread(sent, length, 0), b"a" * length, f"what was sent in turn {turn}")
+
+
+@case
+def truncates_wait_in_no_circle(a: Path, b: Path) -> None:
+    """A kernel takes no size during its own truncate. A circle would end only after a second."""
+    here, there = Node(a / "f"), Node(b / "f")
+    with ThreadPoolExecutor() as threads:
+        for others in [there.truncate], [there.allocate], [there.append, here.prefetch]:
+            took = []
+            for _ in range(30):
+                here.truncate(SPAN)
+                began = time.monotonic()
+                made = [threads.submit(call, KIB) for call in [here.truncate, *others]]
+                for call in made:
+                    call.result()
+                took.append(time.monotonic() - began)
+            what = f"the seconds of the fourth slowest turn beside {others[0].__name__}"
+            at_most(sorted(took)[-4], 0.9, what)
 
 
 if __name__ == "__main__":

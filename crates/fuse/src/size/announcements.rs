@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use plait_client::SizeWatcher;
-use plait_proto::Ino;
 use plait_proto::size::{Interest, SizeChange};
+use plait_proto::{FsResult, Ino};
 use tokio::time::{sleep, timeout};
 
 use super::bounds::Bounds;
@@ -16,19 +16,40 @@ use super::{FAR, LOOK_AGAIN, LOWERING_TIMEOUT, Sizes, size_limit};
 /// The page that a probe waits for may itself wait for the announcer's kernel, which writes no
 /// page back during a truncate.
 const BLOCKED_PROBE_TIMEOUT: Duration = Duration::from_millis(500);
+/// Dropping pages takes less than this, unless it waits for something.
+const STUCK_WRITEBACK: Duration = Duration::from_millis(25);
 /// A file that has kept its size for this long is watched again.
 const QUIET: Duration = Duration::from_secs(1);
 
-/// While this exists, a truncate here is telling the other nodes of its cut.
-pub(crate) struct Cutting {
-    _cutter: Option<Arc<()>>,
-}
-
 impl Sizes {
-    /// Drop the result before the truncate's reply is made.
-    pub(crate) fn cutting(&self, ino: Ino) -> Cutting {
+    /// Tells the other nodes of a truncate here.
+    pub(crate) async fn announce_truncate(&self, ino: Ino, change: SizeChange) -> FsResult<()> {
+        let client = self.client.clone();
+        let mut announce = Box::pin(async move { client.announce(ino, change).await.map(drop) });
+        if change != SizeChange::Cut {
+            return announce.await;
+        }
         self.with_watch(ino, Watch::cut);
-        Cutting { _cutter: self.with_watch(ino, |watch| watch.cutters.clone()) }
+        let _cutter = self.with_watch(ino, |watch| watch.cutters.clone());
+        // The kernel writes no page back during a truncate. A recall that needs that is for a call
+        // on another node, and that node takes no cut until its call has ended.
+        let holds_up_a_recall = async {
+            let mut was_dropping = false;
+            loop {
+                sleep(STUCK_WRITEBACK).await;
+                let is_dropping = self.kernel.is_dropping(ino);
+                if std::mem::replace(&mut was_dropping, is_dropping) && is_dropping {
+                    return;
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            announced = &mut announce => return announced,
+            () = holds_up_a_recall => {}
+        }
+        self.client.start(async move { drop(announce.await) });
+        Ok(())
     }
 
     /// For a size that was announced beside a cut, and may have reached the watchers after it. The

@@ -79,8 +79,10 @@ impl Sizes {
     /// Comes before the reply to a thread's truncate.
     pub(super) fn truncating(&self, ino: Ino, thread: u32, size: u64) {
         self.with(ino, |file| {
-            let clears_from = size.min(*file.bounds.as_ref()?.recent().start());
-            file.watch.as_mut()?.truncate = Some(Truncate { thread, clears_from });
+            let bounds = file.bounds.as_ref()?;
+            let (clears_from, is_unseen) =
+                (size.min(*bounds.recent().start()), bounds.ceiling() > size);
+            file.watch.as_mut()?.truncate = Some(Truncate { thread, clears_from, is_unseen });
             Some(())
         });
     }

@@ -23,6 +23,7 @@
 mod announcements;
 mod bounds;
 mod clearing;
+mod fills;
 mod identity;
 pub(crate) mod probe;
 mod replies;
@@ -34,7 +35,6 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use parking_lot::Mutex;
 use plait_client::{Client, Described, Hold};
 use plait_host::Sharded;
@@ -44,13 +44,13 @@ use tokio::sync::OwnedMutexGuard;
 use tokio::time::timeout;
 
 use self::bounds::Bounds;
+pub(crate) use self::fills::Deafness;
 use self::probe::{Identity, Look, Probes};
 pub(crate) use self::replies::Route;
 pub(crate) use self::table::Need;
 use self::table::{File, Watch};
 pub(crate) use self::writes::Writing;
 use crate::blocking::{Blocking, Outcome};
-use crate::caller::Caller;
 use crate::kernel::Kernel;
 use crate::shown::MARGIN;
 use crate::syscall::{IfRunning, is_behind};
@@ -67,6 +67,13 @@ const LOWERING_TIMEOUT: Duration = Duration::from_secs(1);
 /// but for one that may wait for the announcer.
 const OVERRIDING_REPLY_TIMEOUT: Duration = Duration::from_millis(50);
 const LOOK_AGAIN: Duration = Duration::from_millis(1);
+
+/// How often a lowering is tried while the kernel does not listen.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Tries {
+    One,
+    Many,
+}
 
 pub(crate) struct Sizes {
     client: Client,
@@ -198,7 +205,7 @@ impl Sizes {
         let Some(_pin) = self.pin(ino) else { return self.client.getattr(ino).await };
         if self.is_far(ino) {
             let hold = Box::pin(self.client.hold_size(ino)).await?;
-            Box::pin(self.lower_under(ino, &hold)).await;
+            Box::pin(self.lower_under(ino, &hold, Tries::Many)).await;
         }
         self.resume(ino).await?;
         self.refresh(ino).await
@@ -224,7 +231,7 @@ impl Sizes {
                 self.end_lag_of(ino, thread, IfRunning::Suspect).await;
             }
             if bounds.ceiling() > size {
-                self.lower(ino, size).await;
+                self.lower(ino, size, Tries::Many).await;
             }
             self.raise_if_low(ino, |now| (now == cuts).then_some(size)).await;
         })
@@ -247,71 +254,22 @@ impl Sizes {
         }
     }
 
-    /// Comes first for a request that fills pages. Its thread may have left an earlier write.
-    pub(crate) async fn paging(&self, ino: Ino, Caller { pid: thread, request, .. }: Caller) {
-        let has_extended = self.with_watch(ino, |watch| {
-            watch.paging(thread, request);
-            watch.lags && watch.extender == thread && thread != 0
-        });
-        if has_extended == Some(true) {
-            Box::pin(self.end_lag_of(ino, thread, IfRunning::Watch)).await;
-        }
-    }
-
-    /// Comes before the read that fills pages. If the kernel's size were too great, it would show
-    /// the end of the last page as data.
-    pub(crate) async fn filling(self: &Arc<Self>, ino: Ino, hold: &Hold) {
-        let size = hold.size();
-        let is_high = self.with(ino, |file| {
-            Some(!file.watch.as_ref()?.shows_real_size() || file.bounds.as_ref()?.ceiling() > size)
-        });
-        if is_high == Some(true) {
-            Box::pin(self.lower_under(ino, hold)).await;
-        }
-    }
-
-    /// Comes before the reply that fills pages with `parts`. If the kernel's size were too small,
-    /// writeback would clear the data past it. Only the read itself shows how far that data goes,
-    /// since a write on this node may have come just before it.
-    ///
-    /// False if a truncate has cut into that data, which the kernel would then not clear.
-    pub(crate) async fn cover_fill(
-        self: &Arc<Self>,
-        ino: Ino,
-        hold: &Hold,
-        (offset, parts): (u64, &[Bytes]),
-    ) -> bool {
-        let length: u64 = parts.iter().map(|part| part.len() as u64).sum();
-        let (end, size) = (if length == 0 { 0 } else { offset + length }, hold.size());
-        let wanted = |file: &mut File| {
-            // A write that the bounds have yet to count may have left older pages stale.
-            let size = size.min(end.max(file.bounds.as_ref()?.ceiling()));
-            file.may_be_below(size).then_some(size)
-        };
-        if let Some(size) = self.with(ino, wanted) {
-            Box::pin(self.raise_if_low(ino, |_| Some(size.min(hold.size())))).await;
-        } else if self.with_watch(ino, |watch| watch.is_changing()) == Some(true) {
-            // A probe that is under way may turn out to be blocked.
-            drop(self.turn(ino).await);
-        }
-        hold.size() >= end
-    }
-
     /// Lowers the kernel's size to the one that a lease vouches for. A probe that waits for a page
     /// will clear whatever lies past that size, so the lease is kept until the probe has ended.
-    async fn lower_under(self: &Arc<Self>, ino: Ino, hold: &Hold) {
+    async fn lower_under(self: &Arc<Self>, ino: Ino, hold: &Hold, tries: Tries) -> bool {
         let (_pin, lent) = (self.pin(ino), hold.again().map(Hold::lend));
         let turn = self.turn(ino).await;
         // A lease that caches has made us a watcher.
         self.with_watch(ino, Watch::resume);
         drop(turn);
-        self.lower(ino, hold.size()).await;
+        let has_listened = self.lower(ino, hold.size(), tries).await;
         if let Some(probe) = self.with(ino, |file| file.watch.as_mut()?.blocked_probe.take()) {
             plait_host::spawn(async move {
                 drop(timeout(LOWERING_TIMEOUT, probe).await);
                 drop(lent);
             });
         }
+        has_listened
     }
 
     /// Makes the kernel's size at least `size`. The caller has the turn.
@@ -353,25 +311,31 @@ impl Sizes {
     }
 
     /// Makes the kernel's size no greater than the real one, which was `size` a moment ago.
-    async fn lower(self: &Arc<Self>, ino: Ino, size: u64) {
+    /// False if the kernel did not listen to the only try.
+    async fn lower(self: &Arc<Self>, ino: Ino, size: u64, tries: Tries) -> bool {
         let mut lowering = None;
         let lower = async {
             let mut turn = self.turn(ino).await;
             // Another call may have done it meanwhile.
             if self.with_bounds(ino, |bounds| bounds.ceiling()) <= Some(size) {
-                return;
+                return true;
             }
             lowering = self.with_watch(ino, Watch::lowering).flatten();
             while !self.is_far(ino) && self.try_to_lower(ino).await == Ok(false) {
+                if tries == Tries::One {
+                    return false;
+                }
                 // A truncate here keeps the kernel from listening, and needs a turn to end.
                 drop(turn);
                 turn = self.turn(ino).await;
             }
+            true
         };
-        drop(timeout(LOWERING_TIMEOUT, lower).await);
+        let is_refused = timeout(LOWERING_TIMEOUT, lower).await == Ok(false);
         if lowering.take().is_some() {
             self.correct_later(ino);
         }
+        !is_refused
     }
 
     /// Says whether the kernel has listened. The caller has the turn.

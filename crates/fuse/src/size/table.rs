@@ -40,6 +40,8 @@ enum Mode {
 pub(super) struct Truncate {
     pub(super) thread: u32,
     pub(super) clears_from: u64,
+    /// Its thread may have yet to wake and give the kernel a lower size.
+    pub(super) is_unseen: bool,
 }
 
 /// A file that is open here.
@@ -74,6 +76,8 @@ pub(super) struct Watch {
     pub(super) truncate: Option<Truncate>,
     /// Each unanswered request that has the inode's lock, and clears nothing, keeps a clone.
     pub(super) harmless_lockers: Arc<()>,
+    /// Each unanswered write, truncate or `fallocate` keeps a clone.
+    pub(super) resizers: Arc<()>,
     /// Each truncate here that is announcing its cut keeps a clone.
     pub(super) cutters: Arc<()>,
     /// Set while a task looks for announced sizes to take back: the greatest that it has yet to check.
@@ -352,7 +356,7 @@ mod tests {
             |file, id| file.watch.as_mut().unwrap().paging(7, RequestId(id)),
         ];
         for request in requests {
-            let truncate = Some(Truncate { thread: 7, clears_from: 100 });
+            let truncate = Some(Truncate { thread: 7, clears_from: 100, is_unseen: true });
             let mut watch = Watch { truncate, ..Watch::default() };
             watch.overriding(RequestId(10));
             let mut file = File { watch: Some(watch.into()), ..File::default() };

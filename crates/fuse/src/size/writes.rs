@@ -9,6 +9,7 @@ use plait_proto::{FsError, FsResult, Ino};
 use tokio::time::timeout;
 
 use super::bounds::Bounds;
+use super::fills::Resizing;
 use super::table::{File, Watch};
 use super::{FAR, LOWERING_TIMEOUT, Sizes, size_limit};
 use crate::caller::Caller;
@@ -27,6 +28,7 @@ pub(crate) struct Writing {
     ends: Option<(u64, u64)>,
     caller: Caller,
     succeeded: bool,
+    _resizing: Resizing,
 }
 
 impl Writing {
@@ -173,6 +175,7 @@ impl Sizes {
             ends: None,
             caller,
             succeeded: false,
+            _resizing: self.resizing(ino),
         }
     }
 
