@@ -123,6 +123,11 @@ impl Client {
         Ok(Some(Announced { change, kept_lease }))
     }
 
+    /// Whether a call here is waiting for the MDS to grant a lease on the file.
+    pub fn awaits_lease(&self, ino: Ino) -> bool {
+        self.table.peek(ino).is_some_and(|node| node.state.lock().acquiring)
+    }
+
     /// The size of a file, if we have the Exclusive lease on it.
     pub fn own_size(&self, ino: Ino) -> Option<u64> {
         let node = self.table.peek(ino)?;

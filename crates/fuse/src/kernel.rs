@@ -241,14 +241,10 @@ impl Kernel {
     /// Comes before the read for a READ that fills pages.
     pub(crate) fn filling(&self, ino: Ino, range: Range<u64>, hold: &Hold) {
         self.caching(ino, range.clone(), hold);
-        let is_dropping = self.is_dropping(ino);
+        let is_dropping = self.dropping.lock(ino.0).contains_key(&ino);
         if !range.is_empty() {
             self.with_refills(ino, |refills| refills.filling(pages_touched(range), is_dropping));
         }
-    }
-
-    pub(crate) fn is_dropping(&self, ino: Ino) -> bool {
-        self.dropping.lock(ino.0).contains_key(&ino)
     }
 
     fn with_refills<T>(&self, ino: Ino, work: impl FnOnce(&mut Refills) -> T) -> Option<T> {

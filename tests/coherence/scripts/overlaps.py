@@ -5,6 +5,7 @@ import mmap
 import os
 import random
 import sys
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -111,19 +112,31 @@ def a_page_that_is_read_beside_a_truncate_shows_no_zeros(a: Path, b: Path) -> No
 @case
 def truncates_wait_in_no_circle(a: Path, b: Path) -> None:
     """A kernel takes no size during its own truncate. A circle would end only after a second."""
-    here, there = Node(a / "f"), Node(b / "f")
-    with ThreadPoolExecutor() as threads:
-        for others in [there.truncate], [there.allocate], [there.append, here.prefetch]:
-            took = []
-            for _ in range(30):
-                here.truncate(SPAN)
-                began = time.monotonic()
-                made = [threads.submit(call, KIB) for call in [here.truncate, *others]]
-                for call in made:
-                    call.result()
-                took.append(time.monotonic() - began)
-            what = f"the seconds of the fourth slowest turn beside {others[0].__name__}"
-            at_most(sorted(took)[-4], 0.9, what)
+    here, there, sink = Node(a / "f"), Node(b / "f"), os.open(os.devnull, os.O_WRONLY)
+
+    def send(_: int) -> None:
+        os.sendfile(sink, here.reader, 0, SPAN)
+
+    def repeat(call: Callable[[int], None], done: threading.Event) -> None:
+        while not done.wait(0.001):
+            call(random.randrange(SPAN))
+
+    senders: list[Callable[[int], None]] = [there.append, send]
+    for others in [there.truncate], [there.allocate], senders:
+        took, done = [], threading.Event()
+        with ThreadPoolExecutor() as threads:
+            busy = [threads.submit(repeat, call, done) for call in others]
+            try:
+                for _ in range(30):
+                    here.write(SPAN)
+                    began = time.monotonic()
+                    here.truncate(KIB)
+                    took.append(time.monotonic() - began)
+            finally:
+                done.set()
+        for calls in busy:
+            calls.result()
+        at_most(sorted(took)[-4], 0.9, f"the fourth slowest's seconds beside {others[0].__name__}")
 
 
 if __name__ == "__main__":

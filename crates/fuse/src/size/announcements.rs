@@ -16,40 +16,20 @@ use super::{FAR, LOOK_AGAIN, LOWERING_TIMEOUT, Sizes, size_limit};
 /// The page that a probe waits for may itself wait for the announcer's kernel, which writes no
 /// page back during a truncate.
 const BLOCKED_PROBE_TIMEOUT: Duration = Duration::from_millis(500);
-/// Dropping pages takes less than this, unless it waits for something.
-const STUCK_WRITEBACK: Duration = Duration::from_millis(25);
+/// A lease that takes this long may need a page from the announcer, likewise.
+const SLOW_LEASE: Duration = Duration::from_millis(50);
 /// A file that has kept its size for this long is watched again.
 const QUIET: Duration = Duration::from_secs(1);
 
 impl Sizes {
     /// Tells the other nodes of a truncate here.
     pub(crate) async fn announce_truncate(&self, ino: Ino, change: SizeChange) -> FsResult<()> {
-        let client = self.client.clone();
-        let mut announce = Box::pin(async move { client.announce(ino, change).await.map(drop) });
-        if change != SizeChange::Cut {
-            return announce.await;
-        }
-        self.with_watch(ino, Watch::cut);
-        let _cutter = self.with_watch(ino, |watch| watch.cutters.clone());
-        // The kernel writes no page back during a truncate. A recall that needs that is for a call
-        // on another node, and that node takes no cut until its call has ended.
-        let holds_up_a_recall = async {
-            let mut was_dropping = false;
-            loop {
-                sleep(STUCK_WRITEBACK).await;
-                let is_dropping = self.kernel.is_dropping(ino);
-                if std::mem::replace(&mut was_dropping, is_dropping) && is_dropping {
-                    return;
-                }
-            }
+        let cutter = |watch: &mut Watch| {
+            watch.cut();
+            watch.cutters.clone()
         };
-        tokio::select! {
-            biased;
-            announced = &mut announce => return announced,
-            () = holds_up_a_recall => {}
-        }
-        self.client.start(async move { drop(announce.await) });
-        Ok(())
+        let _cutter = (change == SizeChange::Cut).then(|| self.with_watch(ino, cutter));
+        self.client.announce(ino, change).await.map(drop)
     }
 
     /// For a size that was announced beside a cut, and may have reached the watchers after it. The
@@ -95,7 +75,16 @@ impl Sizes {
         // A write that began before the cut raises the size again as it ends.
         if self.with_watch(ino, |watch| watch.has_writer) == Some(true) {
             self.correct_later(ino);
-            drop(timeout(LOWERING_TIMEOUT, self.until(ino, |watch| !watch.has_task)).await);
+            let lacks_lease = async {
+                sleep(SLOW_LEASE).await;
+                while !self.client.awaits_lease(ino) {
+                    sleep(SLOW_LEASE).await;
+                }
+            };
+            tokio::select! {
+                _ = timeout(LOWERING_TIMEOUT, self.until(ino, |watch| !watch.has_task)) => {}
+                () = lacks_lease => {}
+            }
         }
     }
 

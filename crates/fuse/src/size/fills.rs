@@ -5,12 +5,15 @@ use std::sync::Arc;
 use bytes::Bytes;
 use plait_client::Hold;
 use plait_proto::Ino;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::table::{File, Watch};
-use super::{LOOK_AGAIN, LOWERING_TIMEOUT, OVERRIDING_REPLY_TIMEOUT, Route, Sizes, Tries};
+use super::{LOOK_AGAIN, LOWERING_TIMEOUT, Route, Sizes, Tries};
 use crate::caller::Caller;
 use crate::syscall::{IfRunning, is_behind};
+
+/// A fill tries this often, which takes about 50 ms, however long it waits for its lease each time.
+const LEAST_TRIES: u32 = 25;
 
 /// Why the kernel's size may be greater than the file's.
 enum Excess {
@@ -24,8 +27,9 @@ enum Excess {
 #[derive(Default)]
 pub(crate) struct Deafness {
     began: Option<Instant>,
-    /// When there was last a reason for it other than the fill itself.
-    explained: Option<Instant>,
+    tries: u32,
+    /// The last of those, for which there was no other reason than the fill itself.
+    unexplained_tries: u32,
 }
 
 /// While this exists, a request that may change the size is unanswered.
@@ -54,13 +58,17 @@ impl Sizes {
         match self.excess(ino, hold) {
             None => true,
             Some(Excess::Known) => Box::pin(self.lower_under(ino, hold, Tries::One)).await,
-            Some(Excess::Truncated) => Box::pin(self.see_truncate(ino)).await,
+            Some(Excess::Truncated) => {
+                Box::pin(timeout(LOWERING_TIMEOUT, self.see_truncate(ino))).await == Ok(true)
+            }
         }
     }
 
-    /// Comes after that read too, since a truncate here needs no other lease than the read has.
+    /// Comes after that read too, since a truncate here needs no other lease than the read has. A
+    /// page that a probe waits for must be filled under that lease in any case.
     pub(crate) fn may_be_high(&self, ino: Ino, hold: &Hold) -> bool {
         self.excess(ino, hold).is_some()
+            && self.with_watch(ino, |watch| watch.probe_clears_from()) == Some(None)
     }
 
     fn excess(&self, ino: Ino, hold: &Hold) -> Option<Excess> {
@@ -94,14 +102,15 @@ impl Sizes {
             (Arc::strong_count(&watch.resizers) > 1, thread)
         };
         let Some((has_request, thread)) = self.with_watch(ino, call) else { return false };
-        let is_late =
-            wait.explained.get_or_insert_with(Instant::now).elapsed() > OVERRIDING_REPLY_TIMEOUT;
+        (wait.tries, wait.unexplained_tries) = (wait.tries + 1, wait.unexplained_tries + 1);
+        let is_late = wait.unexplained_tries >= LEAST_TRIES;
         if has_request || is_late && is_behind(thread).await {
-            wait.explained = None;
+            wait.unexplained_tries = 0;
         } else if is_late {
             return false;
         }
-        wait.began.get_or_insert_with(Instant::now).elapsed() < LOWERING_TIMEOUT
+        let began = wait.began.get_or_insert_with(Instant::now);
+        wait.tries < LEAST_TRIES || began.elapsed() < LOWERING_TIMEOUT
     }
 
     /// For a request whose call may keep the kernel from taking a size. Keep it until the reply.
