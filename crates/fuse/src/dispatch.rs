@@ -171,29 +171,12 @@ impl Filesystem for Dispatcher {
                 fs.sizes.leave_far(ino).await?;
             }
             if let Some(size) = size {
-                fs.sizes.check_size_limit(caller.pid, ino, size).await?;
                 let open = fh.and_then(|fh| fs.handles.get(fh).ok());
-                // A truncate by name needs what an open for writing does.
-                let how = Opening {
-                    flags: libc::O_WRONLY,
-                    thread: caller.pid,
-                    drop_setid: false,
-                    sets_size: true,
-                };
                 let _opened =
-                    if open.is_none() { Some(fs.open_as(caller, ino, how).await?) } else { None };
-                if open.is_none() || fs.sizes.admit_truncate(caller, ino, size).await? {
-                    let file = open.as_ref().and_then(|open| open.file().ok());
-                    fs.truncate(ino, file, size, kill_suid_gid).await?;
-                }
-                if fs.drops_setid(caller, kill_suid_gid) {
-                    fs.clear_setgid(caller, fs.client.last_attr(ino)).await?;
-                }
+                    fs.truncate_as(caller, (ino, open.as_deref()), size, kill_suid_gid).await?;
                 if set == nothing {
-                    return fs
-                        .sizes
-                        .overriding(caller, Some(size), fs.client.getattr(ino).await?.attr)
-                        .await;
+                    let attr = fs.client.getattr(ino).await?.attr;
+                    return fs.sizes.overriding(caller, Some(size), attr).await;
                 }
             }
             fs.sizes.overriding(caller, size, fs.set_attr(caller, set).await?).await

@@ -10,7 +10,7 @@ use plait_proto::{FsError, FsResult, Ino, MAX_FILE_BYTES, MAX_PAYLOAD_BYTES, Use
 
 use crate::caller::Caller;
 use crate::handles::{Open, Target};
-use crate::size::{Deafness, Need, Watching, Writing, size_limit};
+use crate::size::{FillWait, Need, Watching, Writing, size_limit};
 use crate::syscall::Syscall;
 use crate::{Fs, mappings};
 
@@ -147,7 +147,37 @@ impl Fs {
         Ok(opened)
     }
 
-    pub(crate) async fn truncate(
+    /// The truncate of a SETATTR. One by name opens the file, which must stay open until the
+    /// reply's size is known.
+    pub(crate) async fn truncate_as(
+        &self,
+        caller: Caller,
+        (ino, open): (Ino, Option<&Open>),
+        size: u64,
+        drop_setid: bool,
+    ) -> FsResult<Option<Opened>> {
+        self.sizes.check_size_limit(caller.pid, ino, size).await?;
+        // A truncate by name needs what an open for writing does.
+        let how = Opening {
+            flags: libc::O_WRONLY,
+            thread: caller.pid,
+            drop_setid: false,
+            sets_size: true,
+        };
+        let opened = match open {
+            Some(_) => None,
+            None => Some(self.open_as(caller, ino, how).await?),
+        };
+        if open.is_none() || self.sizes.admit_truncate(caller, ino, size).await? {
+            self.truncate(ino, open.and_then(|open| open.file().ok()), size, drop_setid).await?;
+        }
+        if self.drops_setid(caller, drop_setid) {
+            self.clear_setgid(caller, self.client.last_attr(ino)).await?;
+        }
+        Ok(opened)
+    }
+
+    async fn truncate(
         &self,
         ino: Ino,
         file: Option<&File>,
@@ -208,7 +238,7 @@ impl Fs {
             let parts = self.client.read(file, &hold, offset, length, uncached).await?;
             return Ok(Read { parts, hold });
         };
-        let (ino, mut wait, mut is_hopeful) = (file.ino(), Deafness::default(), true);
+        let (ino, mut wait, mut is_hopeful) = (file.ino(), FillWait::default(), true);
         let _parked = self.kernel.park(ino, offset..offset + u64::from(length));
         self.sizes.paging(ino, filler).await;
         loop {

@@ -29,6 +29,7 @@ use tokio::sync::Notify;
 use self::refills::Refills;
 use crate::blocking::Blocking;
 use crate::convert::Numbering;
+use crate::in_flight::{Counted, InFlight};
 use crate::notices::Notices;
 use crate::residents::Residents;
 use crate::shown::{MARGIN, Shown};
@@ -92,8 +93,8 @@ pub(crate) struct Kernel {
     shards: Sharded<FxHashMap<Ino, Cached>>,
     /// How many notices are dropping pages of each inode. One can outlast its lease.
     dropping: Sharded<FxHashMap<Ino, u32>>,
-    /// Each request that writes pages back keeps a clone.
-    writebacks: Arc<()>,
+    /// The requests that write pages back.
+    writebacks: InFlight,
     probes: AtomicUsize,
     pub residents: Residents,
     /// Rung when a READ starts to wait.
@@ -154,7 +155,7 @@ impl Kernel {
             notices: OnceLock::new(),
             shards: Sharded::default(),
             dropping: Sharded::default(),
-            writebacks: Arc::default(),
+            writebacks: InFlight::default(),
             probes: AtomicUsize::new(0),
             residents: Residents::default(),
             parking: Notify::new(),
@@ -274,8 +275,8 @@ impl Kernel {
     }
 
     /// Keep the result until the pages have been written back.
-    pub(crate) fn writing_back(&self) -> impl Sized + use<> {
-        self.writebacks.clone()
+    pub(crate) fn writing_back(&self) -> Counted {
+        self.writebacks.begin()
     }
 
     /// Drops the pages that [may lack](Self::may_lack) a write.
@@ -298,7 +299,7 @@ impl Kernel {
         let is_unexplained = || {
             let overlaps = |read: &Range<u64>| read.start < page.end && page.start < read.end;
             let is_read = self.with_paging(ino, |it| it.parked.iter().any(overlaps)) == Some(true);
-            if is_read || Arc::strong_count(&self.writebacks) > 1 {
+            if is_read || self.writebacks.any() {
                 *explained.lock() = Instant::now();
             }
             explained.lock().elapsed() > UNSEEN_REQUEST_PATIENCE

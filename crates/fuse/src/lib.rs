@@ -9,6 +9,7 @@ mod control;
 mod convert;
 mod dispatch;
 mod handles;
+mod in_flight;
 mod inodes;
 mod io;
 mod jobs;

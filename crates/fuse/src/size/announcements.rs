@@ -24,11 +24,11 @@ const QUIET: Duration = Duration::from_secs(1);
 impl Sizes {
     /// Tells the other nodes of a truncate here.
     pub(crate) async fn announce_truncate(&self, ino: Ino, change: SizeChange) -> FsResult<()> {
-        let cutter = |watch: &mut Watch| {
+        let begin = |watch: &mut Watch| {
             watch.cut();
-            watch.cutters.clone()
+            watch.own_cuts.begin()
         };
-        let _cutter = (change == SizeChange::Cut).then(|| self.with_watch(ino, cutter));
+        let _cut = (change == SizeChange::Cut).then(|| self.with_watch(ino, begin));
         self.client.announce(ino, change).await.map(drop)
     }
 
@@ -36,8 +36,8 @@ impl Sizes {
     /// write does not wait for this, since the watchers may be waiting for the write.
     pub(super) fn retract_if_cut(self: &Arc<Self>, ino: Ino, size: u64) {
         let is_first = |watch: &mut Watch| {
-            let earlier = watch.doubtful_size;
-            watch.doubtful_size = earlier.max(Some(size));
+            let earlier = watch.size_to_recheck;
+            watch.size_to_recheck = earlier.max(Some(size));
             earlier.is_none()
         };
         if self.with_watch(ino, is_first) != Some(true) {
@@ -45,8 +45,8 @@ impl Sizes {
         }
         let (sizes, open) = (self.clone(), self.watch(ino, Need::AtLeast));
         let next = |watch: &mut Watch| {
-            let size = watch.doubtful_size.filter(|size| *size > 0);
-            watch.doubtful_size = size.map(|_| 0);
+            let size = watch.size_to_recheck.filter(|size| *size > 0);
+            watch.size_to_recheck = size.map(|_| 0);
             size
         };
         self.client.start(async move {
@@ -102,7 +102,7 @@ impl Sizes {
             SizeChange::Cut => {
                 // The kernel takes no size during its own truncate, whose announcement may be
                 // waiting behind this one. That truncate's reply will have the size.
-                let is_cutting = |watch: &mut Watch| Arc::strong_count(&watch.cutters) > 1;
+                let is_cutting = |watch: &mut Watch| watch.own_cuts.any();
                 tokio::select! {
                     _ = plait_host::spawn(self.clone().take_cut(ino)) => {}
                     () = self.until(ino, is_cutting) => {}

@@ -21,6 +21,7 @@ use tokio::time::timeout;
 
 use super::table::{File, Truncate};
 use super::{OVERRIDING_REPLY_TIMEOUT, Sizes, Watching};
+use crate::in_flight::Counted;
 
 fn hull(one: Range<u64>, other: &Range<u64>) -> Range<u64> {
     match (one.is_empty(), other.is_empty()) {
@@ -47,16 +48,11 @@ fn exposed(file: &mut File) -> Option<Range<u64>> {
     let (bounds, watch) = (file.bounds.as_ref()?, file.watch.as_ref()?);
     match watch.truncate {
         Some(truncate) => Some(truncate.clears_from.min(*bounds.recent().start())..MAX_FILE_BYTES),
-        None if Arc::strong_count(&watch.harmless_lockers) > 1 => None,
+        None if watch.harmless_locks.any() => None,
         None => Some(*bounds.recent().start()..bounds.ceiling()).filter(|range| {
             watch.has_cached_writer && watch.shows_real_size() && !range.is_empty()
         }),
     }
-}
-
-/// While this exists, the inode's lock is with a call that has nothing left to clear.
-pub(crate) struct HarmlessLock {
-    _locker: Option<Arc<()>>,
 }
 
 impl Watching {
@@ -72,8 +68,8 @@ impl Watching {
 impl Sizes {
     /// For a request that has the inode's lock and clears nothing. It may wait for a lease that a
     /// fill holds, and so look like a call that waits for the page. Drop this before the reply.
-    pub(crate) fn harmless_lock(&self, ino: Ino) -> HarmlessLock {
-        HarmlessLock { _locker: self.with_watch(ino, |watch| watch.harmless_lockers.clone()) }
+    pub(crate) fn harmless_lock(&self, ino: Ino) -> Option<Counted> {
+        self.with_watch(ino, |watch| watch.harmless_locks.begin())
     }
 
     /// Comes before the reply to a thread's truncate.

@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::table::{File, Watch};
 use super::{LOOK_AGAIN, LOWERING_TIMEOUT, Route, Sizes, Tries};
 use crate::caller::Caller;
+use crate::in_flight::Counted;
 use crate::syscall::{IfRunning, is_behind};
 
 /// A fill tries this often, which takes about 50 ms, however long it waits for its lease each time.
@@ -25,16 +26,11 @@ enum Excess {
 
 /// A fill's wait for a kernel that takes no lower size.
 #[derive(Default)]
-pub(crate) struct Deafness {
+pub(crate) struct FillWait {
     began: Option<Instant>,
     tries: u32,
     /// The last of those, for which there was no other reason than the fill itself.
     unexplained_tries: u32,
-}
-
-/// While this exists, a request that may change the size is unanswered.
-pub(crate) struct Resizing {
-    _resizer: Option<Arc<()>>,
 }
 
 impl Sizes {
@@ -95,11 +91,11 @@ impl Sizes {
 
     /// Pauses, and says whether the kernel may yet come to listen. A call that has no request here
     /// and does not end is waiting for the very page that is to be filled.
-    pub(crate) async fn await_listening(&self, ino: Ino, wait: &mut Deafness) -> bool {
+    pub(crate) async fn await_listening(&self, ino: Ino, wait: &mut FillWait) -> bool {
         sleep(LOOK_AGAIN).await;
         let call = |watch: &mut Watch| {
             let thread = watch.truncate.map_or(watch.last_writer, |truncate| truncate.thread);
-            (Arc::strong_count(&watch.resizers) > 1, thread)
+            (watch.resizes.any(), thread)
         };
         let Some((has_request, thread)) = self.with_watch(ino, call) else { return false };
         (wait.tries, wait.unexplained_tries) = (wait.tries + 1, wait.unexplained_tries + 1);
@@ -114,8 +110,8 @@ impl Sizes {
     }
 
     /// For a request whose call may keep the kernel from taking a size. Keep it until the reply.
-    pub(crate) fn resizing(&self, ino: Ino) -> Resizing {
-        Resizing { _resizer: self.with_watch(ino, |watch| watch.resizers.clone()) }
+    pub(crate) fn resizing(&self, ino: Ino) -> Option<Counted> {
+        self.with_watch(ino, |watch| watch.resizes.begin())
     }
 
     /// Comes before the reply that fills pages with `parts`. If the kernel's size were too small,

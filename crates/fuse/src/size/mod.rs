@@ -44,7 +44,7 @@ use tokio::sync::OwnedMutexGuard;
 use tokio::time::timeout;
 
 use self::bounds::Bounds;
-pub(crate) use self::fills::Deafness;
+pub(crate) use self::fills::FillWait;
 use self::probe::{Identity, Look, Probes};
 pub(crate) use self::replies::Route;
 pub(crate) use self::table::Need;

@@ -9,6 +9,7 @@ use plait_proto::Attr;
 use super::FAR;
 use super::bounds::Bounds;
 use super::probe::Identity;
+use crate::in_flight::{Counted, InFlight};
 
 /// A node stops watching a file after this many announcements in a row that nothing here has used.
 const UNUSED_ANNOUNCEMENTS: u8 = 16;
@@ -74,20 +75,20 @@ pub(super) struct Watch {
     blocked_sizes: Vec<Weak<u64>>,
     /// The last truncate, until it is known to have ended. See [`clearing`](super::clearing).
     pub(super) truncate: Option<Truncate>,
-    /// Each unanswered request that has the inode's lock, and clears nothing, keeps a clone.
-    pub(super) harmless_lockers: Arc<()>,
-    /// Each unanswered write, truncate or `fallocate` keeps a clone.
-    pub(super) resizers: Arc<()>,
-    /// Each truncate here that is announcing its cut keeps a clone.
-    pub(super) cutters: Arc<()>,
+    /// The unanswered requests that have the inode's lock, and clear nothing.
+    pub(super) harmless_locks: InFlight,
+    /// The unanswered writes, truncates and `fallocate`s.
+    pub(super) resizes: InFlight,
+    /// The truncates here that are announcing their cuts.
+    pub(super) own_cuts: InFlight,
     /// Set while a task looks for announced sizes to take back: the greatest that it has yet to check.
-    pub(super) doubtful_size: Option<u64>,
+    pub(super) size_to_recheck: Option<u64>,
     /// The size in the last [`Overriding`] reply, or 0 if the file was not open then.
     pub(super) overriding_size: u64,
     /// The request that the last [`Overriding`] reply was for, or 0 likewise.
     overriding_request: u64,
-    /// Each probe that is lowering the size keeps a clone.
-    lowerings: Arc<()>,
+    /// The probes that are lowering the size.
+    lowerings: InFlight,
     /// The requests before this one may come from calls that found a greater size.
     lowered_before: u64,
     /// The file has been opened for writing.
@@ -198,17 +199,17 @@ impl Watch {
 
     /// Keep the result while the size is lowered, and then take the inode's lock. `None` if no write
     /// can be under way.
-    pub(super) fn lowering(&mut self) -> Option<Arc<()>> {
+    pub(super) fn lowering(&mut self) -> Option<Counted> {
         self.has_writer.then(|| {
             self.lowered_before = u64::MAX;
-            self.lowerings.clone()
+            self.lowerings.begin()
         })
     }
 
     /// A probe has the inode's lock for this request, or cannot get it. A write has that lock from
     /// its look at the size until it has made its requests.
     pub(super) fn probe_locked(&mut self, request: Option<RequestId>) {
-        if self.lowered_before == u64::MAX && Arc::strong_count(&self.lowerings) == 1 {
+        if self.lowered_before == u64::MAX && !self.lowerings.any() {
             self.lowered_before = request.map_or(0, |request| request.0);
         }
     }

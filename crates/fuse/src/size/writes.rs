@@ -9,10 +9,10 @@ use plait_proto::{FsError, FsResult, Ino};
 use tokio::time::timeout;
 
 use super::bounds::Bounds;
-use super::fills::Resizing;
 use super::table::{File, Watch};
 use super::{FAR, LOWERING_TIMEOUT, Sizes, size_limit};
 use crate::caller::Caller;
+use crate::in_flight::Counted;
 use crate::syscall::{IfRunning, Syscall, may_be_writing};
 
 /// A request that makes the kernel's size at least its own end, once it has succeeded.
@@ -28,7 +28,7 @@ pub(crate) struct Writing {
     ends: Option<(u64, u64)>,
     caller: Caller,
     succeeded: bool,
-    _resizing: Resizing,
+    _resize: Option<Counted>,
 }
 
 impl Writing {
@@ -163,9 +163,11 @@ impl Sizes {
             file.was_locked(caller.request);
             let watch = file.watch.as_mut()?;
             (watch.is_written, watch.last_writer) = (true, caller.pid);
-            Some((file.bounds.as_ref()?.recent(), watch.was_far(), watch.cuts()))
+            let sizes = file.bounds.as_ref().map_or(Bounds::unknown().recent(), Bounds::recent);
+            Some((sizes, watch.was_far(), watch.cuts(), Some(watch.resizes.begin())))
         });
-        let (kernel_sizes, was_far, cuts) = state.unwrap_or((Bounds::unknown().recent(), false, 0));
+        let (kernel_sizes, was_far, cuts, _resize) =
+            state.unwrap_or((Bounds::unknown().recent(), false, 0, None));
         Writing {
             sizes: self.clone(),
             ino,
@@ -175,7 +177,7 @@ impl Sizes {
             ends: None,
             caller,
             succeeded: false,
-            _resizing: self.resizing(ino),
+            _resize,
         }
     }
 
