@@ -11,11 +11,16 @@ use plait_harness::{Cmd, NOBODY, eventually, require, require_root, require_tool
 
 use crate::{
     NARROW_STRIPES, cluster, deadline, has_linux, maps_without_page_cache, script, set_layout,
-    source,
+    source, start_with_mds_setting,
 };
 
 fn check(options: &str, name: &str) {
     script(&cluster().options(options).start(), name, &[]);
+}
+
+/// Every file counts as open on a crowd of nodes, so that an idle one stops watching its size.
+fn check_in_a_crowd(name: &str, cases: &[&str]) {
+    script(&start_with_mds_setting(cluster(), "exact_size_nodes = 1"), name, cases);
 }
 
 #[test]
@@ -29,6 +34,13 @@ fn permissions() {
 fn permissions_with_page_cache() {
     if require_root() {
         check("page_cache", "permissions");
+    }
+}
+
+#[test]
+fn revocations() {
+    if require_root() {
+        check("", "revocations");
     }
 }
 
@@ -105,6 +117,22 @@ fn sizes() {
 }
 
 #[test]
+fn sizes_in_a_crowd() {
+    check_in_a_crowd("sizes", &[]);
+    check_in_a_crowd("locks", &["locks-count-from-the-real-end"]);
+}
+
+#[test]
+fn sizes_without_a_request() {
+    check("", "exact");
+}
+
+#[test]
+fn overlapping_calls_in_a_crowd() {
+    check_in_a_crowd("overlaps", &[]);
+}
+
+#[test]
 fn overlapping_calls() {
     check("", "overlaps");
 }
@@ -135,6 +163,13 @@ fn modes_with_page_cache() {
 fn tails() {
     if require(maps_without_page_cache(), "Linux 6.6") {
         check("", "tails");
+    }
+}
+
+#[test]
+fn tails_in_a_crowd() {
+    if require(maps_without_page_cache(), "Linux 6.6") {
+        check_in_a_crowd("tails", &[]);
     }
 }
 

@@ -235,6 +235,7 @@ impl Cluster {
                     session_term: self.term,
                     max_leases: world.pick(&[24, 1_000_000]),
                     cache_bytes: world.pick(&[8 << 10, 1 << 20]),
+                    ..Default::default()
                 };
                 let config =
                     plait_mds::Config { dir: "mds".into(), listen, host, fs: None, tuning };

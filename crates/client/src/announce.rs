@@ -4,7 +4,7 @@
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
 
-use plait_proto::size::{Announce, Audience, Interest, Resized, SizeChange};
+use plait_proto::size::{Announce, Audience, Interest, Openers, Resized, SizeChange};
 use plait_proto::{FsResult, Ino, Lease, Use};
 use tokio::sync::Semaphore;
 
@@ -43,6 +43,7 @@ pub trait SizeWatcher: Send + Sync + 'static {
         self: Arc<Self>,
         ino: Ino,
         change: SizeChange,
+        openers: Openers,
     ) -> Pin<Box<dyn Future<Output = ()> + Send>>;
     /// Whether it needs the next change too. It must not block, or call the client.
     fn interest(&self, ino: Ino) -> Interest;
@@ -155,10 +156,13 @@ impl Client {
         self.hold(&self.table.get(ino), want).await
     }
 
-    pub(crate) async fn resized(&self, Resized { ino, change, grant }: Resized) -> Interest {
+    pub(crate) async fn resized(
+        &self,
+        Resized { ino, change, grant, openers }: Resized,
+    ) -> Interest {
         let watcher = self.size_watcher();
         if let Some(watcher) = watcher.clone() {
-            watcher.resized(ino, change).await;
+            watcher.resized(ino, change, openers).await;
         }
         let Some(node) = self.table.peek(ino) else { return Interest::Watching };
         let mut state = node.state.lock();

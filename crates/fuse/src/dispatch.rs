@@ -20,7 +20,7 @@ use fuser::{
 use plait_client::{Dir, DirEntry};
 use plait_proto::change::{New, Rename, RenameMode, SetAttr, SetTime};
 use plait_proto::lock::{self, Family, Lock};
-use plait_proto::{Attr, Body, Cookie, FsError, MAX_NAME_BYTES, MAX_PAYLOAD_BYTES, control};
+use plait_proto::{Attr, Body, Cookie, FsError, MAX_NAME_BYTES, MAX_PAYLOAD_BYTES, acl, control};
 
 use self::common::{GENERATION, created, done, sized};
 use crate::Fs;
@@ -486,14 +486,28 @@ impl Filesystem for Dispatcher {
         let lock = self.0.sizes.harmless_lock(ino);
         let work = async move |fs: Arc<Fs>| {
             let _lock = lock;
-            fs.client.fsync(fs.handles.get(fh)?.file()?).await
+            fs.client.fsync(fs.handles.get(fh)?.file()?).await?;
+            fs.sizes.synchronized(ino).await;
+            Ok(())
         };
         self.0.serve_locked(Locks::Inode(ino), req, reply, work, done);
     }
 
-    fn opendir(&self, _: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        let dir = Target::Dir(Dir::new(self.0.numbering.ino(ino)));
-        reply.opened(self.0.handles.insert(dir, false, None), FopenFlags::empty());
+    fn opendir(&self, req: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        let (caller, ino) = (Caller::of(req), self.0.numbering.ino(ino));
+        let open = move |fs: &Fs, reply: ReplyOpen, ()| {
+            let handle = fs.handles.insert(Target::Dir(Dir::new(ino)), false, None);
+            reply.opened(handle, FopenFlags::empty());
+        };
+        if !self.0.kernel.residents.may_misjudge(ino) {
+            return open(&self.0, reply, ());
+        }
+        self.0.serve(
+            req,
+            reply,
+            async move |fs| fs.check_again(caller, ino, acl::READ).await,
+            open,
+        );
     }
 
     fn readdir(
@@ -605,7 +619,8 @@ impl Filesystem for Dispatcher {
     fn getxattr(&self, req: &Request, ino: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
         let locks = Locks::Inode(self.0.numbering.ino(ino));
         let (ino, name) = (self.0.numbering.ino(ino), name.as_bytes().to_vec());
-        let work = async move |fs: Arc<Fs>| fs.get_xattr(ino, &name).await;
+        let caller = Caller::of(req);
+        let work = async move |fs: Arc<Fs>| fs.get_xattr(caller, ino, &name).await;
         self.0.serve_locked(
             locks,
             req,

@@ -61,6 +61,9 @@ impl Fs {
         process: Caller,
         place: Place,
     ) -> FsResult<Described> {
+        if self.kernel.residents.searched(place.dir) {
+            Box::pin(self.check_again(process, place.dir, acl::EXECUTE)).await?;
+        }
         let found = self.client.lookup_promptly(&place).await;
         let found = self.unless_removed(&[place.dir], found).await;
         let attr = found.as_ref().ok().map(|found| &found.attr);
@@ -252,10 +255,14 @@ impl Fs {
     /// The reply must be sent before the hold is dropped.
     pub(crate) async fn get_xattr(
         &self,
+        process: Caller,
         ino: Ino,
         name: &[u8],
     ) -> FsResult<(Option<Vec<u8>>, Option<Hold>)> {
         check_xattr_name(name)?;
+        if name.starts_with(b"user.") && self.kernel.residents.may_misjudge(ino) {
+            Box::pin(self.check_again(process, ino, acl::READ)).await?;
+        }
         if ![ACCESS_XATTR, DEFAULT_XATTR].contains(&name) {
             return match self.client.getxattr(ino, name).await {
                 Ok(value) => Ok((Some(value), None)),

@@ -324,6 +324,7 @@ impl Kernel {
     }
 
     fn notify(&self, ino: Ino, offset: i64, length: i64) -> bool {
+        self.residents.disturb(ino);
         self.tell(ino, |notices| notices.inode(self.numbering.node(ino), offset, length))
     }
 

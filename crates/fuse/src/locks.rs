@@ -38,6 +38,11 @@ impl Fs {
                 None => Syscall::of_now(caller).map(|call| call.lock_scope()).unwrap_or_default(),
             };
         }
-        self.client.set_lock(file, lock, caller.uid, interrupt).await
+        let is_taken = lock.mode.is_some();
+        self.client.set_lock(file, lock, caller.uid, interrupt).await?;
+        if is_taken {
+            self.sizes.synchronized(file.ino()).await;
+        }
+        Ok(())
     }
 }

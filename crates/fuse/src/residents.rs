@@ -10,11 +10,32 @@ use rustc_hash::FxHashMap;
 
 use crate::shown::MARGIN;
 
+/// Whether the kernel has taken the last [`Access`] that it was shown.
+#[derive(Clone, Copy)]
+enum Uptake {
+    /// Of a regular file. No time settles this, since the kernel discards every reply that a write
+    /// overtakes.
+    Unknown,
+    /// The kernel asks before each check until it has taken a reply, and only a notice makes it
+    /// discard one. This is when the access was first shown, or when the last notice was sent since.
+    Disturbed(Instant),
+    Taken,
+}
+
+impl Uptake {
+    /// Whether a check that the kernel has just made went by the last access.
+    fn is_settled(self) -> bool {
+        match self {
+            Self::Unknown => false,
+            Self::Disturbed(when) => when.elapsed() > MARGIN,
+            Self::Taken => true,
+        }
+    }
+}
+
 /// Why a check by the kernel may have relied on an earlier [`Access`] than the last.
 struct Doubt {
-    /// When the last one was first shown. The check may have come just before that. No time settles
-    /// this for a regular file, since the kernel discards every reply that a write overtakes.
-    changed: Option<Instant>,
+    access: Uptake,
     /// Another node changed the owner. The kernel may have discarded the reply that said so, and
     /// does not ask again before a `fchmod`, so no time settles this.
     owner: bool,
@@ -39,8 +60,9 @@ impl Resident {
         {
             let owner = (old.uid, old.gid) != (attr.uid, attr.gid)
                 || self.doubt.as_ref().is_some_and(|doubt| doubt.owner);
-            let changed = attr.file().is_none().then(Instant::now);
-            self.doubt = Some(Box::new(Doubt { changed, owner }));
+            let access =
+                attr.file().map_or_else(|| Uptake::Disturbed(Instant::now()), |_| Uptake::Unknown);
+            self.doubt = Some(Box::new(Doubt { access, owner }));
             self.is_unconfirmed = true;
         }
         match &mut self.attr {
@@ -106,14 +128,44 @@ impl Residents {
             return;
         };
         let same_owner = doubt.as_ref().is_none_or(|doubt| !doubt.owner);
-        let is_old = |changed: Instant| changed.elapsed() > MARGIN;
-        let is_settled = doubt.as_ref().is_none_or(|doubt| doubt.changed.is_some_and(is_old));
+        let is_settled = doubt.as_ref().is_none_or(|doubt| doubt.access.is_settled());
         if same_owner || certainty == Certainty::Likely(access.uid) {
             all.push(Checked::Owner { ino, uid: access.uid, gid: access.gid });
         }
         if is_settled || certainty != Certainty::Sure {
             all.push(Checked::Access(ino, access.clone()));
         }
+    }
+
+    fn with_uptake<T>(&self, ino: Ino, work: impl FnOnce(&mut Uptake) -> T) -> Option<T> {
+        Some(work(&mut self.0.lock(ino.0).get_mut(&ino)?.doubt.as_mut()?.access))
+    }
+
+    /// Comes before every notice about the inode, which may overtake a reply.
+    pub(crate) fn disturb(&self, ino: Ino) {
+        self.with_uptake(ino, |uptake| {
+            if let Uptake::Disturbed(when) = uptake {
+                *when = Instant::now();
+            }
+        });
+    }
+
+    /// Whether the check that the kernel has just made may have gone by an earlier [`Access`].
+    pub(crate) fn may_misjudge(&self, ino: Ino) -> bool {
+        self.with_uptake(ino, |uptake| !uptake.is_settled()) == Some(true)
+    }
+
+    /// As [`may_misjudge`](Self::may_misjudge), for a lookup. The kernel checks the directory before
+    /// each, so one that finds it settled settles it for good.
+    pub(crate) fn searched(&self, dir: Ino) -> bool {
+        let may_misjudge = |uptake: &mut Uptake| {
+            let is_settled = uptake.is_settled();
+            if is_settled {
+                *uptake = Uptake::Taken;
+            }
+            !is_settled
+        };
+        self.with_uptake(dir, may_misjudge) == Some(true)
     }
 
     /// Whether these are a regular file's attributes, and the kernel may have an earlier mode or owner.
@@ -168,5 +220,28 @@ impl Residents {
 
     pub(crate) fn has(&self, ino: Ino) -> bool {
         self.0.lock(ino.0).contains_key(&ino)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_directory_stays_in_doubt_until_a_lookup_follows_a_time_without_notices() {
+        let (residents, dir) = (Residents::default(), Ino(7));
+        let change_long_ago = || {
+            let access = Uptake::Disturbed(Instant::now() - 2 * MARGIN);
+            let doubt = Some(Box::new(Doubt { access, owner: false }));
+            residents.0.lock(dir.0).insert(dir, Resident { doubt, ..Resident::default() });
+        };
+        change_long_ago();
+        assert!(!residents.may_misjudge(dir));
+        residents.disturb(dir);
+        assert!(residents.may_misjudge(dir) && residents.searched(dir));
+        change_long_ago();
+        assert!(!residents.searched(dir));
+        residents.disturb(dir);
+        assert!(!residents.may_misjudge(dir));
     }
 }

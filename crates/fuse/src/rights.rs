@@ -71,6 +71,14 @@ impl Fs {
         }
     }
 
+    /// Repeats the kernel's check of a directory, by the attributes that it was last told. It
+    /// waits for no lease, since the kernel may have the directory locked.
+    pub(crate) async fn check_again(&self, process: Caller, dir: Ino, wanted: u16) -> FsResult<()> {
+        let Some(attr) = self.kernel.residents.attr(dir) else { return Ok(()) };
+        let check = |caller: rights::Caller| ready(caller.check_access(&attr, wanted));
+        self.as_caller(process, Scope::of(&[dir]), check).await
+    }
+
     /// For `fallocate` and `copy_file_range`, of which the kernel does not say.
     pub(crate) async fn lacks_fsetid(&self, process: Caller, file: &File) -> FsResult<bool> {
         let attr = self.client.identity(file.ino()).await?;

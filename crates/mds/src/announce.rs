@@ -13,7 +13,7 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use plait_host::Sharded;
 use plait_net::{CallError, Connection};
-use plait_proto::size::{Announce, Audience, Interest, Resized, SizeChange};
+use plait_proto::size::{Announce, Audience, Interest, Openers, Resized, SizeChange};
 use plait_proto::{FsError, FsResult, Ino, SessionId};
 use rustc_hash::FxHashMap;
 
@@ -149,13 +149,19 @@ impl Mds {
     /// Returns once the watcher has answered, has closed the file, or has been evicted.
     async fn tell_watcher(&self, watcher: SessionId, ino: Ino, change: SizeChange) {
         loop {
-            let (grant, connection) = {
+            let (grant, holders, connection) = {
                 let mut state = self.state();
                 let Some(grant) = state.leases(ino).watched_under(watcher, ino) else { return };
-                (grant, state.sessions.connection(watcher).cloned())
+                (
+                    grant,
+                    state.leases(ino).holder_count(ino),
+                    state.sessions.connection(watcher).cloned(),
+                )
             };
+            let is_crowd = holders > self.tuning.exact_size_nodes as usize;
+            let openers = if is_crowd { Openers::Crowd } else { Openers::Few };
             if let Some(connection) = connection {
-                match connection.call(&Resized { ino, change, grant }).await {
+                match connection.call(&Resized { ino, change, grant, openers }).await {
                     Ok(Interest::Watching) => return,
                     Ok(Interest::Stopped) => {
                         return self.state().leases(ino).stop_watching(watcher, ino, grant);

@@ -113,6 +113,8 @@ pub struct Tuning {
     pub session_term: Duration,
     /// Leases of all clients together.
     pub max_leases: u64,
+    /// A file that is open on more clients than this has a [crowd](plait_proto::size::Openers).
+    pub exact_size_nodes: u32,
     /// For inodes and the store's blocks, half each.
     pub cache_bytes: u64,
 }
@@ -122,6 +124,7 @@ impl Default for Tuning {
         Self {
             session_term: Duration::from_secs(20),
             max_leases: 4_000_000,
+            exact_size_nodes: 16,
             cache_bytes: 256 << 20,
         }
     }

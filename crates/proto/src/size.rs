@@ -45,6 +45,16 @@ pub struct Resized {
     pub ino: Ino,
     pub change: SizeChange,
     pub grant: Stamp,
+    pub openers: Openers,
+}
+
+/// How many clients have a file open.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Openers {
+    #[default]
+    Few,
+    /// So many that a writer should wait only for those that need the size.
+    Crowd,
 }
 
 /// Whether a watcher wants to hear of the next change too.

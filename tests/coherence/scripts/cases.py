@@ -96,6 +96,14 @@ def ro(path: Path) -> int:
     return os.open(path, os.O_RDONLY)
 
 
+def grow(fd: int, writes: int, length: int = 100) -> int:
+    """Extends the file, and returns its size."""
+    end = os.fstat(fd).st_size
+    for _ in range(writes):
+        end += os.pwrite(fd, b"." * length, end)
+    return end
+
+
 def libc(name: str, *args: Any) -> None:
     if getattr(LIBC, name)(*args) < 0:
         code = ctypes.get_errno()

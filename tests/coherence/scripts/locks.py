@@ -361,7 +361,7 @@ def every_kind_guards_a_counter(a: Path, b: Path) -> None:
 
 @case
 def locks_count_from_the_real_end(a: Path, b: Path) -> None:
-    """A node that only hears of another's writes stops keeping the size in its kernel."""
+    """In a crowd, a node that only hears of another's writes stops keeping the size."""
     writer, idle = rw(a / "f"), rw(b / "f")
 
     def grow() -> int:

@@ -25,6 +25,7 @@ from cases import (
     case,
     eventually,
     expect,
+    grow,
     main,
     map_ahead,
     refused,
@@ -38,16 +39,8 @@ from cases import (
 TURNS = int(os.environ.get("PLAIT_TEST_SIZE_TURNS", "600"))
 PAGE = mmap.PAGESIZE
 RWF_NOAPPEND = 0x20
-# Writes by another node: a few, and so many that an idle node stops listening to them.
+# Writes by another node: a few, and so many that an idle node in a crowd stops listening to them.
 LULLS = [1, 200]
-
-
-def grow(fd: int, writes: int, length: int = 100) -> int:
-    """Extends the file, and returns its size."""
-    end = os.fstat(fd).st_size
-    for _ in range(writes):
-        end += os.pwrite(fd, b"." * length, end)
-    return end
 
 
 def histories(a: Path, b: Path) -> Iterator[tuple[str, int, int, int]]:

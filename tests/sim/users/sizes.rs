@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use plait_client::SizeWatcher;
-use plait_proto::size::{Interest, SizeChange};
+use plait_proto::size::{Interest, Openers, SizeChange};
 use plait_proto::{FsResult, Ino};
 
 use super::Mount;
@@ -42,6 +42,7 @@ impl SizeWatcher for KernelSizes {
         self: Arc<Self>,
         ino: Ino,
         change: SizeChange,
+        _: Openers,
     ) -> Pin<Box<dyn Future<Output = ()> + Send>> {
         if let SizeChange::Grown(size) = change {
             self.raise(ino, size);

@@ -6,7 +6,19 @@ use crate::units::closest;
 const KEYS: &[(&str, &[&str])] = &[
     ("", &["filesystem", "admin_key", "client_key", "log_dir"]),
     ("network", &["transport", "source_addresses", "rdma_memory"]),
-    ("mds", &["addresses", "dir", "listen", "session_term", "max_leases", "cache", "metrics"]),
+    (
+        "mds",
+        &[
+            "addresses",
+            "dir",
+            "listen",
+            "session_term",
+            "max_leases",
+            "exact_size_nodes",
+            "cache",
+            "metrics",
+        ],
+    ),
     ("oss", &["targets", "listen", "advertise", "mds_patience", "direct_io", "metrics"]),
     ("mount", &["options"]),
     ("up", &["oss_ports", "mounts", "metrics_addresses"]),

@@ -66,6 +66,7 @@ pub(crate) struct Mds {
     #[serde(deserialize_with = "session_term")]
     session_term: Option<Duration>,
     max_leases: Option<std::num::NonZeroU64>,
+    exact_size_nodes: Option<u32>,
     #[serde(deserialize_with = "size")]
     cache: Option<u64>,
     #[serde(deserialize_with = "metrics")]
@@ -227,6 +228,7 @@ impl Config {
         let mut tuning = plait_mds::Tuning::default();
         tuning.session_term = self.mds.session_term.unwrap_or(tuning.session_term);
         tuning.max_leases = self.mds.max_leases.map_or(tuning.max_leases, Into::into);
+        tuning.exact_size_nodes = self.mds.exact_size_nodes.unwrap_or(tuning.exact_size_nodes);
         tuning.cache_bytes = self.mds.cache.unwrap_or(tuning.cache_bytes);
         tuning
     }
@@ -307,8 +309,13 @@ mod tests {
         let tuning = parse(&lines.join("\n")).unwrap().mds_tuning();
         let default = plait_mds::Tuning::default();
         assert_eq!(
-            (tuning.session_term, tuning.max_leases, tuning.cache_bytes),
-            (default.session_term, default.max_leases, default.cache_bytes)
+            (tuning.session_term, tuning.max_leases, tuning.exact_size_nodes, tuning.cache_bytes),
+            (
+                default.session_term,
+                default.max_leases,
+                default.exact_size_nodes,
+                default.cache_bytes
+            )
         );
     }
 }

@@ -1,25 +1,22 @@
-//! Takes in the sizes that other nodes give a file, and stops watching one where they are of no use.
+//! Takes in the sizes that other nodes give a file, and tells them of cuts.
 
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use plait_client::SizeWatcher;
-use plait_proto::size::{Interest, SizeChange};
+use plait_proto::size::{Interest, Openers, SizeChange};
 use plait_proto::{FsResult, Ino};
 use tokio::time::{sleep, timeout};
 
-use super::bounds::Bounds;
 use super::table::{File, Need, Watch};
-use super::{FAR, LOOK_AGAIN, LOWERING_TIMEOUT, Sizes, size_limit};
+use super::{LOOK_AGAIN, LOWERING_TIMEOUT, Sizes};
 
 /// The page that a probe waits for may itself wait for the announcer's kernel, which writes no
 /// page back during a truncate.
 const BLOCKED_PROBE_TIMEOUT: Duration = Duration::from_millis(500);
 /// A lease that takes this long may need a page from the announcer, likewise.
 const SLOW_LEASE: Duration = Duration::from_millis(50);
-/// A file that has kept its size for this long is watched again.
-const QUIET: Duration = Duration::from_secs(1);
 
 impl Sizes {
     /// Tells the other nodes of a truncate here.
@@ -88,9 +85,9 @@ impl Sizes {
         }
     }
 
-    async fn take_announcement(self: Arc<Self>, ino: Ino, change: SizeChange) {
+    async fn take_announcement(self: Arc<Self>, ino: Ino, change: SizeChange, openers: Openers) {
         let note = |watch: &mut Watch| match change {
-            SizeChange::Grown(size) => watch.grown(size),
+            SizeChange::Grown(size) => watch.grown(size, openers),
             SizeChange::Cut => watch.cut(),
         };
         if self.with_watch(ino, note).is_none() {
@@ -115,48 +112,8 @@ impl Sizes {
         }
         if is_overridable {
             self.may_be_overridden(ino);
-        } else if self.with_watch(ino, |watch| watch.is_idle()) == Some(true) {
+        } else if self.with_watch(ino, |watch| watch.should_leave()) == Some(true) {
             self.stop_watching(ino);
-        }
-    }
-
-    /// Gives the kernel the size [`FAR`]. The inode's lock keeps out an `lseek` that has been told
-    /// the real size and has yet to use it.
-    fn stop_watching(self: &Arc<Self>, ino: Ino) {
-        if self.with_watch(ino, |watch| watch.last_writer).and_then(size_limit).is_some() {
-            self.with_watch(ino, Watch::stay);
-            return;
-        }
-        self.start_locked(ino, async move |sizes, lock| {
-            let _turn = sizes.turn(ino).await;
-            let leave = |watch: &mut Watch| watch.is_idle().then(|| watch.leaving(lock.identity()));
-            if sizes.with_watch(ino, leave).flatten().is_some() {
-                sizes.raise(ino, FAR).await;
-                sizes.with_bounds(ino, Bounds::unlocking);
-                sizes.with_watch(ino, Watch::left);
-                plait_host::spawn(sizes.clone().resume_when_quiet(ino));
-            }
-        });
-    }
-
-    /// Watches the file again once nobody extends it.
-    async fn resume_when_quiet(self: Arc<Self>, ino: Ino) {
-        let Some(departure) = self.with_watch(ino, |watch| watch.departures()) else { return };
-        let mut last_size = None;
-        loop {
-            sleep(QUIET).await;
-            let look = |watch: &mut Watch| {
-                let is_far = !watch.shows_real_size() && watch.departures() == departure;
-                is_far.then(|| std::mem::take(&mut watch.is_written))
-            };
-            let size = match self.with_watch(ino, look).flatten() {
-                None => return,
-                Some(true) => None,
-                Some(false) => self.client.getattr(ino).await.ok().map(|found| found.attr.size),
-            };
-            if size.is_some() && std::mem::replace(&mut last_size, size) == size {
-                return self.correct_later(ino);
-            }
         }
     }
 }
@@ -166,8 +123,9 @@ impl SizeWatcher for Sizes {
         self: Arc<Self>,
         ino: Ino,
         change: SizeChange,
+        openers: Openers,
     ) -> Pin<Box<dyn Future<Output = ()> + Send>> {
-        Box::pin(self.take_announcement(ino, change))
+        Box::pin(self.take_announcement(ino, change, openers))
     }
 
     fn interest(&self, ino: Ino) -> Interest {

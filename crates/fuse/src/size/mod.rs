@@ -14,15 +14,13 @@
 //! No notice can *lower* a size. After a cut we make the kernel look the file up, by a [`probe`],
 //! until it is seen to have the new size.
 //!
-//! The ranks of an MPI job extend one file all the time, and must not wait for each other. A node
-//! that has only such writers, and makes no use of the announcements, stops watching, and gives its
-//! kernel the size [`FAR`].
-//! Every read then reaches the daemon, which knows the real end; `stat` shows a reply that the
-//! kernel is made to drop. Whatever needs the real size makes the node watch again.
+//! A node stops watching where that would slow a parallel job, and gives its kernel a size that is
+//! [`far`] too great.
 
 mod announcements;
 mod bounds;
 mod clearing;
+mod far;
 mod fills;
 mod identity;
 pub(crate) mod probe;
@@ -38,12 +36,14 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use plait_client::{Client, Described, Hold};
 use plait_host::Sharded;
-use plait_proto::{FsError, FsResult, Ino, MAX_FILE_BYTES};
+use plait_proto::{FsResult, Ino, MAX_FILE_BYTES};
 use rustc_hash::FxHashMap;
 use tokio::sync::OwnedMutexGuard;
 use tokio::time::timeout;
 
 use self::bounds::Bounds;
+use self::far::FAR;
+pub(crate) use self::far::size_limit;
 pub(crate) use self::fills::FillWait;
 use self::probe::{Identity, Look, Probes};
 pub(crate) use self::replies::Route;
@@ -55,11 +55,6 @@ use crate::kernel::Kernel;
 use crate::shown::MARGIN;
 use crate::syscall::{IfRunning, is_behind};
 
-/// A size that no target can hold, with room past it for one call's append. Its low 32 bits make
-/// `FIONREAD` negative, which programs take for "unknown".
-const FAR: u64 = MAX_FILE_BYTES - (1 << 32);
-/// The offsets that are taken to have been counted from [`FAR`].
-const NEAR_FAR: std::ops::Range<u64> = FAR - (1 << 48)..FAR + (1 << 31);
 /// The kernel ignores a probe's reply while one of its own calls is changing the size. That call
 /// may wait for whoever waits for the probe, and sets the size itself when it ends.
 const LOWERING_TIMEOUT: Duration = Duration::from_secs(1);
@@ -90,18 +85,6 @@ pub(crate) struct Watching {
     sizes: Arc<Sizes>,
     ino: Ino,
     need: Need,
-}
-
-/// The thread's `ulimit -f`, if it has one. The kernel then kills it for an append at the size [`FAR`].
-#[expect(unsafe_code)]
-pub(crate) fn size_limit(thread: u32) -> Option<u64> {
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-    // SAFETY: no new limit is given, and the old one is written to a value that outlives the call.
-    // A call that fails leaves it as it is.
-    unsafe {
-        libc::prlimit(thread.cast_signed(), libc::RLIMIT_FSIZE, std::ptr::null(), &mut limit)
-    };
-    (thread != 0 && limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
 }
 
 impl Drop for Watching {
@@ -161,19 +144,6 @@ impl Sizes {
     fn pin(self: &Arc<Self>, ino: Ino) -> Option<Watching> {
         self.with_watch(ino, |watch| watch.open(Need::Exact))?;
         Some(Watching { sizes: self.clone(), ino, need: Need::Exact })
-    }
-
-    fn is_far(&self, ino: Ino) -> bool {
-        self.with_watch(ino, |watch| !watch.shows_real_size()) == Some(true)
-    }
-
-    /// The offset that a program meant, where the kernel may have counted `SEEK_END` from [`FAR`].
-    pub(crate) async fn real_offset(&self, ino: Ino, offset: u64) -> FsResult<u64> {
-        if !NEAR_FAR.contains(&offset) || self.with_watch(ino, |w| w.was_far()) != Some(true) {
-            return Ok(offset);
-        }
-        let size = Box::pin(self.client.getattr(ino)).await?.attr.size;
-        (offset + size).checked_sub(FAR).ok_or(FsError::Invalid)
     }
 
     /// Gives the kernel the size that an open needs, before its reply.

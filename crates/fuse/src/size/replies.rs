@@ -157,11 +157,6 @@ impl Sizes {
         .await
     }
 
-    /// Comes before a change whose reply would otherwise lower the size from [`FAR`].
-    pub(crate) async fn leave_far(self: &Arc<Self>, ino: Ino) -> FsResult<()> {
-        if self.is_far(ino) { Box::pin(self.make_exact(ino)).await.map(drop) } else { Ok(()) }
-    }
-
     /// Brings up to date the attributes for a reply that nothing can overtake. Until that has
     /// arrived, announcements wait. `new_size` is that of a truncate.
     pub(crate) async fn overriding(

@@ -5,14 +5,16 @@ use std::sync::{Arc, Weak};
 
 use fuser::RequestId;
 use plait_proto::Attr;
+use plait_proto::size::Openers;
 
 use super::FAR;
 use super::bounds::Bounds;
 use super::probe::Identity;
 use crate::in_flight::{Counted, InFlight};
 
-/// A node stops watching a file after this many announcements in a row that nothing here has used.
-const UNUSED_ANNOUNCEMENTS: u8 = 16;
+/// A node stops watching a file once this many more of its announcements have been costly than not,
+/// and nothing here has used them. See [`Watch::grown`].
+const COSTLY_ANNOUNCEMENTS: u8 = 16;
 /// An append that an announcement has overtaken comes right after it. So only this many of the
 /// writes that follow one, and begin where the file has ended before, are suspected.
 const CHECKED_WRITES: u8 = 16;
@@ -52,14 +54,16 @@ pub(super) struct Watch {
     opens: u32,
     /// The opens that need the exact size, and the calls that are making it exact.
     exact_users: u32,
-    unused_announcements: u8,
+    costly_announcements: u8,
+    /// As of the last growth that was announced.
+    openers: Openers,
     checked_writes: u8,
     /// What the kernel judges callers by, if that is known.
     identity: Option<Identity>,
     /// Counts the times that the node has stopped watching.
     departures: u64,
     /// This node has written the file since that was last looked at.
-    pub(super) is_written: bool,
+    is_written: bool,
     /// The thread that last wrote the file. It may have inherited its descriptor.
     pub(super) last_writer: u32,
     /// The bounds count a write that the kernel will count only when its whole call ends.
@@ -116,7 +120,7 @@ impl Watch {
         self.opens += 1;
         self.exact_users += u32::from(need == Need::Exact);
         if need == Need::Exact {
-            self.unused_announcements = 0;
+            self.costly_announcements = 0;
         }
     }
 
@@ -223,27 +227,47 @@ impl Watch {
         }
     }
 
-    pub(super) fn grown(&mut self, size: u64) {
-        self.announced = self.announced.max(size);
-        self.unused_announcements = self.unused_announcements.saturating_add(1);
+    /// An announcement is costly if many nodes must answer it, or if this one is writing at the same
+    /// time, so that writers wait for each other.
+    pub(super) fn grown(&mut self, size: u64, openers: Openers) {
+        (self.announced, self.openers) = (self.announced.max(size), openers);
+        self.costly_announcements = match self.is_crowded() || self.resizes.any() {
+            true => COSTLY_ANNOUNCEMENTS.min(self.costly_announcements + 1),
+            false => self.costly_announcements.saturating_sub(1),
+        };
         self.checked_writes = 0;
+    }
+
+    pub(super) fn is_crowded(&self) -> bool {
+        self.openers == Openers::Crowd
+    }
+
+    /// A thread's write counts as under way for as long as the result is kept.
+    pub(super) fn writing(&mut self, thread: u32) -> Counted {
+        (self.is_written, self.last_writer) = (true, thread);
+        self.resizes.begin()
+    }
+
+    /// Whether this node has been writing the file since it was last asked.
+    pub(super) fn take_written(&mut self) -> bool {
+        std::mem::replace(&mut self.is_written, self.resizes.any())
     }
 
     pub(super) fn announced(&self) -> u64 {
         self.announced
     }
 
-    pub(super) fn is_idle(&self) -> bool {
+    pub(super) fn should_leave(&self) -> bool {
         self.mode == Mode::Watching
             && self.exact_users == 0
             && !self.is_paged
-            && self.unused_announcements >= UNUSED_ANNOUNCEMENTS
+            && self.costly_announcements >= COSTLY_ANNOUNCEMENTS
             && self.announced < FAR
     }
 
-    /// Puts off the next try at leaving, after one that failed.
+    /// Puts off the next try at leaving.
     pub(super) fn stay(&mut self) {
-        self.unused_announcements = 0;
+        self.costly_announcements = 0;
     }
 
     pub(super) fn leaving(&mut self, identity: Option<Identity>) {
@@ -276,7 +300,7 @@ impl Watch {
     }
 
     pub(super) fn appended(&mut self) {
-        (self.checked_writes, self.unused_announcements) = (0, 0);
+        (self.checked_writes, self.costly_announcements) = (0, 0);
     }
 }
 
@@ -346,8 +370,8 @@ mod tests {
     use super::*;
 
     fn after_many_announcements(watch: &mut Watch) -> bool {
-        (0..UNUSED_ANNOUNCEMENTS).for_each(|size| watch.grown(size.into()));
-        watch.is_idle()
+        (0..COSTLY_ANNOUNCEMENTS).for_each(|size| watch.grown(size.into(), Openers::Crowd));
+        watch.should_leave()
     }
 
     #[test]
@@ -383,14 +407,38 @@ mod tests {
     }
 
     #[test]
+    fn among_few_only_a_node_that_mostly_writes_at_the_same_time_stops_watching() {
+        let mut watch = Watch::default();
+        let mut after_turns = |overlaps: &[bool]| {
+            for overlaps in overlaps.iter().cycle().take(100) {
+                let write = Some(watch.writing(7)).filter(|_| *overlaps);
+                watch.grown(1, Openers::Few);
+                drop(write);
+            }
+            watch.should_leave()
+        };
+        assert!(!after_turns(&[false]) && !after_turns(&[false, true]));
+        assert!(after_turns(&[true, false, true, true]));
+    }
+
+    #[test]
+    fn a_write_counts_in_every_period_that_it_touches() {
+        let mut watch = Watch::default();
+        let write = watch.writing(7);
+        assert!(watch.take_written() && watch.take_written());
+        drop(write);
+        assert!(watch.take_written() && !watch.take_written());
+    }
+
+    #[test]
     fn only_a_node_that_needs_no_exact_size_stops_watching() {
         let mut watch = Watch::default();
         watch.open(Need::AtLeast);
         watch.open(Need::Exact);
         assert!(!after_many_announcements(&mut watch));
-        assert!(!watch.close(Need::Exact) && watch.is_idle());
+        assert!(!watch.close(Need::Exact) && watch.should_leave());
         watch.is_paged = true;
-        assert!(!watch.is_idle());
+        assert!(!watch.should_leave());
         watch.is_paged = false;
         watch.leaving(None);
         assert!(watch.needs_announcements() && !watch.shows_real_size());
@@ -399,6 +447,6 @@ mod tests {
         watch.open(Need::Exact);
         assert!(watch.needs_announcements(), "from before it asks to watch again");
         watch.resume();
-        assert!(!watch.close(Need::Exact) && !watch.is_idle());
+        assert!(!watch.close(Need::Exact) && !watch.should_leave());
     }
 }

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 
 use super::bounds::Bounds;
 use super::table::{File, Watch};
-use super::{FAR, LOWERING_TIMEOUT, Sizes, size_limit};
+use super::{FAR, LOWERING_TIMEOUT, Sizes};
 use crate::caller::Caller;
 use crate::in_flight::Counted;
 use crate::syscall::{IfRunning, Syscall, may_be_writing};
@@ -162,9 +162,8 @@ impl Sizes {
         let state = self.with(ino, |file| {
             file.was_locked(caller.request);
             let watch = file.watch.as_mut()?;
-            (watch.is_written, watch.last_writer) = (true, caller.pid);
             let sizes = file.bounds.as_ref().map_or(Bounds::unknown().recent(), Bounds::recent);
-            Some((sizes, watch.was_far(), watch.cuts(), Some(watch.resizes.begin())))
+            Some((sizes, watch.was_far(), watch.cuts(), Some(watch.writing(caller.pid))))
         });
         let (kernel_sizes, was_far, cuts, _resize) =
             state.unwrap_or((Bounds::unknown().recent(), false, 0, None));
@@ -204,16 +203,6 @@ impl Sizes {
             let watch = file.watch.as_mut()?;
             (!has_grown_since && watch.extender == thread).then(|| watch.lags = false)
         });
-    }
-
-    /// The kernel applies `ulimit -f` only to a truncate past its own size, which may be [`FAR`].
-    pub(crate) async fn check_size_limit(&self, thread: u32, ino: Ino, size: u64) -> FsResult<()> {
-        let is_unchecked = self.with_watch(ino, |watch| watch.was_far()) == Some(true)
-            && size_limit(thread).is_some_and(|limit| size > limit);
-        if is_unchecked && size > Box::pin(self.client.getattr(ino)).await?.attr.size {
-            return Err(FsError::FileTooLarge);
-        }
-        Ok(())
     }
 
     /// Says whether a truncate through an open file is to be carried out.

@@ -16,6 +16,11 @@ impl Leases {
         self.slots.get(&ino)?.holder(session).filter(|own| own.watching).map(|own| own.stamp)
     }
 
+    /// How many sessions have the file open, or a lease under which they can open it unseen.
+    pub(crate) fn holder_count(&self, ino: Ino) -> usize {
+        self.slots.get(&ino).map_or(0, |slot| slot.holders.len())
+    }
+
     /// Who `writer` must tell of new sizes. It is about to get this answer.
     pub(crate) fn audience(&mut self, writer: SessionId, ino: Ino) -> Audience {
         if self.watchers(ino).any(|watcher| watcher != writer) {
