@@ -107,6 +107,16 @@ impl Lsm {
         })
     }
 
+    /// Leaves a table as it is when its flushes have stopped.
+    #[cfg(test)]
+    pub(super) fn fall_behind(&self) {
+        let tree = &self.table(Table::Server).tree;
+        for seqno in 0..HOLDING_MEMTABLES as SeqNo {
+            tree.insert("key", "value", seqno);
+            tree.rotate_memtable();
+        }
+    }
+
     /// Closes fjall and opens it without the blocks that a scrub has found damaged. Fails unless it
     /// then has every write that it had before. Nothing may be written meanwhile.
     pub(super) fn reopen(

@@ -352,6 +352,15 @@ mod tests {
     }
 
     #[test]
+    fn a_halt_that_may_have_caught_a_writer_is_for_good() {
+        let dir = tempfile::tempdir().unwrap();
+        let engine = engine(dir.path());
+        engine.0.lsm.read().iter().for_each(Lsm::fall_behind);
+        assert!(matches!(engine.mend(0, Occasion::Halt), Err(StoreError::GivenUp(_))));
+        assert_eq!(engine.opening(), 0);
+    }
+
+    #[test]
     fn halts_that_are_far_apart_do_not_add_up() {
         let (mut history, start) = (History::default(), Instant::now());
         (0..2 * MAX_HALTS).for_each(|n| history.count_halt(start + HALT_MEMORY * n).unwrap());
