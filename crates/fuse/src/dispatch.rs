@@ -499,7 +499,7 @@ impl Filesystem for Dispatcher {
             let handle = fs.handles.insert(Target::Dir(Dir::new(ino)), false, None);
             reply.opened(handle, FopenFlags::empty());
         };
-        if !self.0.kernel.residents.may_misjudge(ino) {
+        if !self.0.kernel.residents.may_misjudge(caller.pid, ino) {
             return open(&self.0, reply, ());
         }
         self.0.serve(

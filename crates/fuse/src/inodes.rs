@@ -61,8 +61,8 @@ impl Fs {
         process: Caller,
         place: Place,
     ) -> FsResult<Described> {
-        if self.kernel.residents.searched(place.dir) {
-            Box::pin(self.check_again(process, place.dir, acl::EXECUTE)).await?;
+        if self.kernel.residents.searched(process.pid, place.dir) {
+            Box::pin(self.check_lookup(process, &place)).await?;
         }
         let found = self.client.lookup_promptly(&place).await;
         let found = self.unless_removed(&[place.dir], found).await;
@@ -73,6 +73,14 @@ impl Fs {
             self.showing_directory(found.attr.ino, &place).await;
         }
         Ok(found)
+    }
+
+    /// Some kernels take `EACCES` for a name that they have to mean that it is gone. They would
+    /// detach the mounts below a directory, and fail `getcwd` there, for every user.
+    async fn check_lookup(&self, process: Caller, place: &Place) -> FsResult<()> {
+        let checked = self.check_again(process, place.dir, acl::EXECUTE).await;
+        checked
+            .map_err(|error| self.moves.directory_at(place).map_or(error, |_| FsError::Interrupted))
     }
 
     /// Runs a request that makes or removes a name. Only if the kernel is told of a success does it
@@ -260,7 +268,7 @@ impl Fs {
         name: &[u8],
     ) -> FsResult<(Option<Vec<u8>>, Option<Hold>)> {
         check_xattr_name(name)?;
-        if name.starts_with(b"user.") && self.kernel.residents.may_misjudge(ino) {
+        if name.starts_with(b"user.") && self.kernel.residents.may_misjudge(process.pid, ino) {
             Box::pin(self.check_again(process, ino, acl::READ)).await?;
         }
         if ![ACCESS_XATTR, DEFAULT_XATTR].contains(&name) {

@@ -10,14 +10,17 @@ use rustc_hash::FxHashMap;
 
 use crate::shown::MARGIN;
 
+/// With this many [`Doubt::askers`], every thread counts as one.
+const MAX_ASKERS: usize = 64;
+
 /// Whether the kernel has taken the last [`Access`] that it was shown.
 #[derive(Clone, Copy)]
 enum Uptake {
     /// Of a regular file. No time settles this, since the kernel discards every reply that a write
     /// overtakes.
     Unknown,
-    /// The kernel asks before each check until it has taken a reply, and only a notice makes it
-    /// discard one. This is when the access was first shown, or when the last notice was sent since.
+    /// The kernel asks before each check until it has taken a reply. It discards one for a notice, or
+    /// for another reply, which has the same access. This is when the access was first shown, or when the last notice was sent since.
     Disturbed(Instant),
     Taken,
 }
@@ -39,6 +42,21 @@ struct Doubt {
     /// Another node changed the owner. The kernel may have discarded the reply that said so, and
     /// does not ask again before a `fchmod`, so no time settles this.
     owner: bool,
+    /// The threads that have asked for a directory's attributes since. Any other thread's check
+    /// either went by the last access, or came before the change.
+    askers: Vec<u32>,
+}
+
+impl Doubt {
+    fn has_asked(&self, thread: u32) -> bool {
+        self.askers.len() >= MAX_ASKERS || self.askers.contains(&thread)
+    }
+
+    /// Whether the check that the kernel has just made for a thread may have gone by an access that
+    /// had ended before.
+    fn may_misjudge(&self, thread: u32) -> bool {
+        !self.access.is_settled() && self.has_asked(thread)
+    }
 }
 
 #[derive(Default)]
@@ -54,6 +72,11 @@ struct Resident {
 }
 
 impl Resident {
+    /// Whatever is not a regular file counts as a directory here.
+    fn is_unsettled_directory(&self) -> bool {
+        self.attr.is_some() && self.doubt.as_ref().is_some_and(|doubt| !doubt.access.is_settled())
+    }
+
     fn show(&mut self, attr: &Attr) {
         if !self.access.as_ref().is_some_and(|access| access.is_of(attr))
             && let Some(old) = self.access.replace(Access::of(attr))
@@ -62,7 +85,8 @@ impl Resident {
                 || self.doubt.as_ref().is_some_and(|doubt| doubt.owner);
             let access =
                 attr.file().map_or_else(|| Uptake::Disturbed(Instant::now()), |_| Uptake::Unknown);
-            self.doubt = Some(Box::new(Doubt { access, owner }));
+            let askers = self.doubt.take().map(|doubt| doubt.askers).unwrap_or_default();
+            self.doubt = Some(Box::new(Doubt { access, owner, askers }));
             self.is_unconfirmed = true;
         }
         match &mut self.attr {
@@ -113,12 +137,28 @@ impl Residents {
         resident.is_unconfirmed = was_unconfirmed;
     }
 
+    /// As `show`, for a thread's GETATTR.
+    pub(crate) fn show_to(&self, thread: u32, attr: &Attr) {
+        let mut shard = self.0.lock(attr.ino.0);
+        let resident = shard.entry(attr.ino).or_default();
+        resident.show(attr);
+        if let Some(doubt) = &mut resident.doubt
+            && matches!(doubt.access, Uptake::Disturbed(_))
+            && !doubt.has_asked(thread)
+        {
+            doubt.askers.push(thread);
+        }
+    }
+
     /// As `show`, for the reply to a SETATTR, which the kernel never discards.
     pub(crate) fn show_set(&self, attr: &Attr) {
         let mut shard = self.0.lock(attr.ino.0);
         let resident = shard.entry(attr.ino).or_default();
+        // A thread that has passed a directory's check already may be about to make its request.
+        let is_unsettled = resident.is_unsettled_directory();
         resident.show(attr);
-        resident.doubt = None;
+        resident.doubt.take_if(|_| !is_unsettled);
+        resident.doubt.iter_mut().for_each(|doubt| doubt.owner = false);
     }
 
     /// Adds what the kernel's check of `ino` relied on, as far as that is known.
@@ -137,35 +177,34 @@ impl Residents {
         }
     }
 
-    fn with_uptake<T>(&self, ino: Ino, work: impl FnOnce(&mut Uptake) -> T) -> Option<T> {
-        Some(work(&mut self.0.lock(ino.0).get_mut(&ino)?.doubt.as_mut()?.access))
+    fn with_doubt<T>(&self, ino: Ino, work: impl FnOnce(&mut Doubt) -> T) -> Option<T> {
+        Some(work(self.0.lock(ino.0).get_mut(&ino)?.doubt.as_mut()?))
     }
 
     /// Comes before every notice about the inode, which may overtake a reply.
     pub(crate) fn disturb(&self, ino: Ino) {
-        self.with_uptake(ino, |uptake| {
-            if let Uptake::Disturbed(when) = uptake {
+        self.with_doubt(ino, |doubt| {
+            if let Uptake::Disturbed(when) = &mut doubt.access {
                 *when = Instant::now();
             }
         });
     }
 
-    /// Whether the check that the kernel has just made may have gone by an earlier [`Access`].
-    pub(crate) fn may_misjudge(&self, ino: Ino) -> bool {
-        self.with_uptake(ino, |uptake| !uptake.is_settled()) == Some(true)
+    /// Whether the kernel may have let a thread use a directory by rights that had ended.
+    pub(crate) fn may_misjudge(&self, thread: u32, dir: Ino) -> bool {
+        self.with_doubt(dir, |doubt| doubt.may_misjudge(thread)) == Some(true)
     }
 
     /// As [`may_misjudge`](Self::may_misjudge), for a lookup. The kernel checks the directory before
     /// each, so one that finds it settled settles it for good.
-    pub(crate) fn searched(&self, dir: Ino) -> bool {
-        let may_misjudge = |uptake: &mut Uptake| {
-            let is_settled = uptake.is_settled();
-            if is_settled {
-                *uptake = Uptake::Taken;
+    pub(crate) fn searched(&self, thread: u32, dir: Ino) -> bool {
+        let may_misjudge = |doubt: &mut Doubt| {
+            if doubt.access.is_settled() {
+                (doubt.access, doubt.askers) = (Uptake::Taken, Vec::new());
             }
-            !is_settled
+            doubt.may_misjudge(thread)
         };
-        self.with_uptake(dir, may_misjudge) == Some(true)
+        self.with_doubt(dir, may_misjudge) == Some(true)
     }
 
     /// Whether these are a regular file's attributes, and the kernel may have an earlier mode or owner.
@@ -181,9 +220,11 @@ impl Residents {
         self.0.lock(ino.0).get(&ino).is_some_and(|resident| resident.is_unconfirmed)
     }
 
-    /// Whether a regular file has been shown with a new [`Access`] since its last SETATTR.
+    /// Whether the kernel may have been shown a new [`Access`] during a SETATTR.
     pub(crate) fn is_in_doubt(&self, ino: Ino) -> bool {
-        let is_in_doubt = |resident: &Resident| resident.attr.is_none() && resident.doubt.is_some();
+        let is_in_doubt = |resident: &Resident| {
+            resident.is_unsettled_directory() || resident.attr.is_none() && resident.doubt.is_some()
+        };
         self.0.lock(ino.0).get(&ino).is_some_and(is_in_doubt)
     }
 
@@ -232,16 +273,17 @@ mod tests {
         let (residents, dir) = (Residents::default(), Ino(7));
         let change_long_ago = || {
             let access = Uptake::Disturbed(Instant::now() - 2 * MARGIN);
-            let doubt = Some(Box::new(Doubt { access, owner: false }));
+            let doubt = Some(Box::new(Doubt { access, owner: false, askers: vec![1] }));
             residents.0.lock(dir.0).insert(dir, Resident { doubt, ..Resident::default() });
         };
         change_long_ago();
-        assert!(!residents.may_misjudge(dir));
+        assert!(!residents.may_misjudge(1, dir));
         residents.disturb(dir);
-        assert!(residents.may_misjudge(dir) && residents.searched(dir));
+        assert!(residents.may_misjudge(1, dir) && residents.searched(1, dir));
+        assert!(!residents.searched(2, dir), "it has had no reply to lose");
         change_long_ago();
-        assert!(!residents.searched(dir));
+        assert!(!residents.searched(1, dir));
         residents.disturb(dir);
-        assert!(!residents.may_misjudge(dir));
+        assert!(!residents.may_misjudge(1, dir));
     }
 }

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -78,6 +79,18 @@ def simultaneous_writers_have_the_real_size_after_a_sync_or_a_lock(a: Path, b: P
             for fd in fds:
                 call(fd)
                 expect(unread(fd), size, f"FIONREAD after {name}")
+
+
+@case
+def ranks_that_lock_together_all_have_the_real_size(a: Path, b: Path) -> None:
+    def lock(size: int, start: float) -> None:
+        time.sleep(max(0, start - time.monotonic()))
+        fcntl.lockf(fds[0], fcntl.LOCK_SH)
+        expect(unread(fds[0]), size, "FIONREAD")
+
+    fds = [rw(a / "f"), rw(b / "f")]
+    for _ in range(60):
+        together(*[partial(lock, write_together(fds), time.monotonic() + 0.015)] * 4)
 
 
 @case

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from cases import ALICE, STAFF, acting_as, case, expect, main, shared_numbers, together
@@ -12,6 +12,7 @@ from cases import ALICE, STAFF, acting_as, case, expect, main, shared_numbers, t
 TURNS = int(os.environ.get("PLAIT_TEST_SIZE_TURNS", "600"))
 CALLS: dict[str, Callable[[Path], object]] = {
     "lookup": lambda folder: (folder / "f").stat(),
+    "descent": lambda folder: (folder / "sub").stat(),
     "opendir": lambda folder: os.close(os.open(folder, os.O_RDONLY)),
     "getxattr": lambda folder: os.getxattr(folder, "user.key"),
     "create": lambda folder: (folder / "own").touch(),
@@ -22,14 +23,14 @@ def is_allowed(call: Callable[[Path], object], folder: Path) -> bool:
     with acting_as(ALICE, STAFF):
         try:
             call(folder)
-        except PermissionError:
+        except (PermissionError, InterruptedError):
             return False
     return True
 
 
 def check_beside(a: Path, b: Path, *works: Callable[[], object]) -> None:
     """The right comes from a supplementary group, which no request names."""
-    (a / "d").mkdir()
+    (a / "d/sub").mkdir(parents=True)
     (a / "d/f").touch()
     os.setxattr(a / "d", "user.key", b"secret")
     os.chown(a / "d", -1, STAFF)
@@ -55,15 +56,31 @@ def check_beside(a: Path, b: Path, *works: Callable[[], object]) -> None:
     together(check, *(partial(keep_at, work) for work in works))
 
 
+def read_acl(folder: Path) -> None:
+    """Without a lease, the daemon sends a notice for each."""
+    with suppress(OSError):
+        os.getxattr(folder, "system.posix_acl_default")
+
+
 @case
 def beside_reads_of_its_acl(a: Path, b: Path) -> None:
-    """Without a lease, the daemon sends a notice for each."""
+    check_beside(a, b, *[partial(read_acl, a / "d")] * 2, partial(os.utime, b / "d"))
 
-    def read() -> None:
-        with suppress(OSError):
-            os.getxattr(a / "d", "system.posix_acl_default")
 
-    check_beside(a, b, read, read, partial(os.utime, b / "d"))
+@case
+def beside_local_changes_of_its_times(a: Path, b: Path) -> None:
+    check_beside(a, b, *[partial(read_acl, a / "d")] * 2, partial(os.utime, a / "d"))
+
+
+@case
+def a_refusal_leaves_working_directories_alone(a: Path, b: Path) -> None:
+    def check() -> None:
+        enter()
+        expect(Path.cwd(), a / "d/sub", "getcwd")
+
+    enter = cache(partial(os.chdir, a / "d/sub"))
+    look = partial(is_allowed, CALLS["descent"], a / "d")
+    check_beside(a, b, check, look, partial(read_acl, a / "d"), partial(os.utime, b / "d"))
 
 
 @case

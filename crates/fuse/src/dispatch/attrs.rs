@@ -25,7 +25,7 @@ impl Fs {
             | Route::IdentityProbe
             | Route::Create
             | Route::Link => residents.give_attr(&found.attr),
-            Route::Getattr { .. } => residents.show(&found.attr),
+            Route::Getattr { thread } => residents.show_to(thread, &found.attr),
             Route::Setattr => residents.show_set(&found.attr),
         }
         let shown = self.sizes.show(&found.attr, route);

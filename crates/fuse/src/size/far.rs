@@ -11,7 +11,7 @@ use plait_proto::{FsError, FsResult, Ino, MAX_FILE_BYTES};
 use tokio::time::{sleep, timeout};
 
 use super::bounds::Bounds;
-use super::table::Watch;
+use super::table::{File, Watch};
 use super::{LOWERING_TIMEOUT, Sizes};
 
 /// A size that no target can hold, with room past it for one call's append. Its low 32 bits make
@@ -113,14 +113,13 @@ impl Sizes {
     /// Follows an `fsync` or a lock, after which a program expects to find what others have done.
     /// The call has succeeded, so it does not wait long for a writer that may be dead.
     pub(crate) async fn synchronized(self: &Arc<Self>, ino: Ino) {
-        let must_resume = |watch: &mut Watch| {
-            if watch.is_crowded() {
-                return false;
-            }
+        let must_resume = |file: &mut File| {
+            let watch = file.watch.as_mut().filter(|watch| !watch.is_crowded())?;
             watch.stay();
-            !watch.shows_real_size()
+            // Another call may have resumed, and still be lowering the size.
+            Some(!watch.shows_real_size() || file.bounds.as_ref()?.ceiling() >= FAR)
         };
-        if self.with_watch(ino, must_resume) == Some(true) {
+        if self.with(ino, must_resume) == Some(true) {
             let sizes = self.clone();
             let resumed = plait_host::spawn(async move { drop(sizes.make_exact(ino).await) });
             drop(timeout(LOWERING_TIMEOUT, resumed).await);
