@@ -56,8 +56,8 @@ impl Hold {
     }
 }
 
-/// A hold whose owner may wait for pages above to be filled. Those reads go ahead under it, even
-/// if the lease has been recalled.
+/// A hold whose owner may wait for pages above to be filled or written back. Those calls go ahead
+/// under it, even if the lease has been recalled.
 pub struct Lent(Hold);
 
 impl Drop for Lent {
@@ -112,6 +112,11 @@ impl Want {
         Self { patience: Some(Duration::from_millis(2)), ..self }
     }
 
+    /// Whether the call fills pages of the cache above, or writes them back.
+    fn is_paging(&self) -> bool {
+        self.mapped || self.patience == Some(Duration::ZERO)
+    }
+
     fn writes(&self, state: &State) -> bool {
         self.write || (self.mapped && state.writers > 0)
     }
@@ -160,7 +165,7 @@ impl Client {
                         Next::WaitAtMost(patience)
                     }
                     (Phase::Leaving, _)
-                        if want.mapped && state.lent_holds > 0 && want.is_met(&state) =>
+                        if want.is_paging() && state.lent_holds > 0 && want.is_met(&state) =>
                     {
                         return Hold::take(node, &mut state).ok_or(FsError::Evicted);
                     }

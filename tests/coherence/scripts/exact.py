@@ -1,6 +1,8 @@
 """Among few nodes, the calls that use the kernel's size with no request find the real one."""
 
+import ctypes
 import fcntl
+import mmap
 import os
 import sys
 import time
@@ -8,11 +10,25 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from cases import case, eventually, expect, grow, main, rw, shared_numbers, together, unread
+from cases import (
+    at_most,
+    case,
+    eventually,
+    expect,
+    grow,
+    libc,
+    main,
+    map_ahead,
+    rw,
+    shared_numbers,
+    together,
+    unread,
+)
 
 RECORD = b"." * 100
 # Enough that a node in a crowd would stop listening to them.
 WRITES = 200
+MS_SYNC = 4
 
 
 @case
@@ -91,6 +107,34 @@ def ranks_that_lock_together_all_have_the_real_size(a: Path, b: Path) -> None:
     fds = [rw(a / "f"), rw(b / "f")]
     for _ in range(60):
         together(*[partial(lock, write_together(fds), time.monotonic() + 0.015)] * 4)
+
+
+@case
+def a_first_store_beside_a_writer_does_not_stall(a: Path, b: Path) -> None:
+    """The probe that lowers the size waits for the page, and so for its writeback. The daemon would
+    break that circle after a second."""
+
+    def store(fd: int, size: int, shared: memoryview) -> None:
+        try:
+            eventually(lambda: shared[0] > 0, "the other node's write")
+            os.pwrite(fd, RECORD, 0)
+            start, began = map_ahead(fd, mmap.PROT_WRITE, mmap.MAP_SHARED), time.monotonic()
+            ctypes.memset(start + size - 1, 1, 1)
+            libc("msync", ctypes.c_void_p(start), ctypes.c_size_t(size), MS_SYNC)
+            stalls[0] += time.monotonic() - began > 0.9
+        finally:
+            shared[1] = 1
+
+    def write(fd: int, shared: memoryview) -> None:
+        while not shared[1]:
+            shared[0] += os.pwrite(fd, RECORD, 0)
+
+    stalls = shared_numbers(1)
+    for turn in range(80):
+        fds, shared = [rw(a / str(turn)), rw(b / str(turn))], shared_numbers(2)
+        size = write_together(fds)
+        together(partial(store, fds[0], size, shared), partial(write, fds[1], shared))
+    at_most(stalls[0], 2, "stalls")
 
 
 @case
