@@ -1,5 +1,7 @@
 //! A sample of the scripted cases, short enough for the emulated guest and its older kernel.
 
+use plait_harness::require_root;
+
 use crate::{cluster, script};
 
 #[test]
@@ -22,4 +24,12 @@ fn sharing_and_mapping() {
         "store-past-a-remote-truncation-does-not-grow-the-file",
     ];
     script(&cluster().options("page_cache").start(), "mapping", &mapping);
+}
+
+/// Older kernels drop a name whose lookup is refused.
+#[test]
+fn revocation() {
+    if require_root() {
+        script(&cluster().start(), "revocations", &["a-refusal-leaves-working-directories-alone"]);
+    }
 }
