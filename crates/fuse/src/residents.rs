@@ -19,8 +19,8 @@ enum Uptake {
     /// Of a regular file. No time settles this, since the kernel discards every reply that a write
     /// overtakes.
     Unknown,
-    /// The kernel asks before each check until it has taken a reply. It discards one for a notice, or
-    /// for another reply, which has the same access. This is when the access was first shown, or when the last notice was sent since.
+    /// The kernel asks before each check until it has taken a reply, and a notice makes it discard
+    /// one. This is when the access was first shown, or when the last notice was sent since.
     Disturbed(Instant),
     Taken,
 }
@@ -154,9 +154,9 @@ impl Residents {
     pub(crate) fn show_set(&self, attr: &Attr) {
         let mut shard = self.0.lock(attr.ino.0);
         let resident = shard.entry(attr.ino).or_default();
-        // A thread that has passed a directory's check already may be about to make its request.
-        let is_unsettled = resident.is_unsettled_directory();
         resident.show(attr);
+        // Until the reply has arrived, a thread can still pass a directory's check by the old mode.
+        let is_unsettled = resident.is_unsettled_directory();
         resident.doubt.take_if(|_| !is_unsettled);
         resident.doubt.iter_mut().for_each(|doubt| doubt.owner = false);
     }

@@ -73,15 +73,16 @@ impl Fs {
 
     /// Repeats the kernel's check of a directory, by the attributes that it was last told. It
     /// waits for no lease, since the kernel may have the directory locked.
-    ///
-    /// Root passes, because `access` and overlayfs act for it with capabilities that `/proc` does
-    /// not show.
     pub(crate) async fn check_again(&self, process: Caller, dir: Ino, wanted: u16) -> FsResult<()> {
-        let Some(attr) = self.kernel.residents.attr(dir).filter(|_| process.uid != 0) else {
-            return Ok(());
-        };
+        let Some(attr) = self.kernel.residents.attr(dir) else { return Ok(()) };
         let check = |caller: rights::Caller| ready(caller.check_access(&attr, wanted));
-        self.as_caller(process, Scope::of(&[dir]), check).await
+        match self.as_caller(process, Scope::of(&[dir]), check).await {
+            // Only the kernel can judge a caller whom `/proc` does not show.
+            Err(FsError::Stale) => Ok(()),
+            // During `access` a process has other capabilities than `/proc` shows.
+            Err(_) if Syscall::of(process).await.is_some_and(|call| call.is_access()) => Ok(()),
+            checked => checked,
+        }
     }
 
     /// For `fallocate` and `copy_file_range`, of which the kernel does not say.

@@ -172,6 +172,14 @@ impl Syscall {
         self.number == libc::SYS_ftruncate
     }
 
+    pub(crate) fn is_access(&self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        if self.number == libc::SYS_access {
+            return true;
+        }
+        [libc::SYS_faccessat, libc::SYS_faccessat2].contains(&self.number)
+    }
+
     pub(crate) fn is_chown(&self) -> bool {
         #[cfg(target_arch = "x86_64")]
         if [libc::SYS_chown, libc::SYS_lchown].contains(&self.number) {
