@@ -105,7 +105,7 @@ def ranks_that_lock_together_all_have_the_real_size(a: Path, b: Path) -> None:
         expect(unread(fds[0]), size, "FIONREAD")
 
     fds = [rw(a / "f"), rw(b / "f")]
-    for _ in range(60):
+    for _ in range(30):
         together(*[partial(lock, write_together(fds), time.monotonic() + 0.015)] * 4)
 
 

@@ -12,9 +12,11 @@ use super::bounds::Bounds;
 use super::probe::Identity;
 use crate::in_flight::{Counted, InFlight};
 
-/// A node stops watching a file once this many more of its announcements have been costly than not,
-/// and nothing here has used them. See [`Watch::grown`].
+/// A node stops watching a file after this many [costly](Watch::grown) announcements that nothing
+/// here has used.
 const COSTLY_ANNOUNCEMENTS: u8 = 16;
+/// It takes this many of the others to make up for one.
+const WEIGHT: u8 = 4;
 /// An append that an announcement has overtaken comes right after it. So only this many of the
 /// writes that follow one, and begin where the file has ended before, are suspected.
 const CHECKED_WRITES: u8 = 16;
@@ -54,7 +56,8 @@ pub(super) struct Watch {
     opens: u32,
     /// The opens that need the exact size, and the calls that are making it exact.
     exact_users: u32,
-    costly_announcements: u8,
+    /// Of the announcements that nothing here has used, by [`WEIGHT`].
+    cost: u8,
     /// As of the last growth that was announced.
     openers: Openers,
     checked_writes: u8,
@@ -120,7 +123,7 @@ impl Watch {
         self.opens += 1;
         self.exact_users += u32::from(need == Need::Exact);
         if need == Need::Exact {
-            self.costly_announcements = 0;
+            self.cost = 0;
         }
     }
 
@@ -231,9 +234,11 @@ impl Watch {
     /// time, so that writers wait for each other.
     pub(super) fn grown(&mut self, size: u64, openers: Openers) {
         (self.announced, self.openers) = (self.announced.max(size), openers);
-        self.costly_announcements = match self.is_crowded() || self.resizes.any() {
-            true => COSTLY_ANNOUNCEMENTS.min(self.costly_announcements + 1),
-            false => self.costly_announcements.saturating_sub(1),
+        self.cost = match self.is_crowded() || self.resizes.any() {
+            true => (COSTLY_ANNOUNCEMENTS * WEIGHT).min(self.cost + WEIGHT),
+            // The task's lock is what keeps this node's writes back.
+            false if self.has_task => self.cost,
+            false => self.cost.saturating_sub(1),
         };
         self.checked_writes = 0;
     }
@@ -261,13 +266,13 @@ impl Watch {
         self.mode == Mode::Watching
             && self.exact_users == 0
             && !self.is_paged
-            && self.costly_announcements >= COSTLY_ANNOUNCEMENTS
+            && self.cost >= COSTLY_ANNOUNCEMENTS * WEIGHT
             && self.announced < FAR
     }
 
     /// Puts off the next try at leaving.
     pub(super) fn stay(&mut self) {
-        self.costly_announcements = 0;
+        self.cost = 0;
     }
 
     pub(super) fn leaving(&mut self, identity: Option<Identity>) {
@@ -300,7 +305,7 @@ impl Watch {
     }
 
     pub(super) fn appended(&mut self) {
-        (self.checked_writes, self.costly_announcements) = (0, 0);
+        (self.checked_writes, self.cost) = (0, 0);
     }
 }
 
@@ -407,18 +412,18 @@ mod tests {
     }
 
     #[test]
-    fn among_few_only_a_node_that_mostly_writes_at_the_same_time_stops_watching() {
+    fn among_few_only_a_node_that_often_writes_at_the_same_time_stops_watching() {
         let mut watch = Watch::default();
         let mut after_turns = |overlaps: &[bool]| {
-            for overlaps in overlaps.iter().cycle().take(100) {
+            for overlaps in overlaps.iter().cycle().take(200) {
                 let write = Some(watch.writing(7)).filter(|_| *overlaps);
                 watch.grown(1, Openers::Few);
                 drop(write);
             }
             watch.should_leave()
         };
-        assert!(!after_turns(&[false]) && !after_turns(&[false, true]));
-        assert!(after_turns(&[true, false, true, true]));
+        assert!(!after_turns(&[false]) && !after_turns(&[true, false, false, false, false]));
+        assert!(after_turns(&[false, true]));
     }
 
     #[test]
