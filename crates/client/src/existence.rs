@@ -71,12 +71,12 @@ impl Client {
         range: Range<u64>,
     ) -> FsResult<Found> {
         let found = self.read_objects(self.pass(hold), file, range.clone()).await?;
-        let mut holes = found.0.iter().filter(|(_, bytes)| is_hole(bytes));
-        if !holes.any(|(at, bytes)| unrecorded(file, *at..at + bytes.len() as u64).next().is_some())
-        {
+        if !found.0.iter().any(|(_, bytes)| is_hole(bytes)) {
             return Ok(found);
         }
-        match self.learn_existence(hold, file, range.clone()).await? {
+        // Another node may have made that object since, or synced it at a greater length.
+        Box::pin(self.read_inline(hold)).await?;
+        match self.shared_state(hold).0 {
             Some(latest) if latest.objects != file.objects => {
                 Box::pin(self.read_objects(self.pass(hold), &latest, range)).await
             }
