@@ -16,8 +16,8 @@ const MAX_ASKERS: usize = 64;
 /// Whether the kernel has taken the last [`Access`] that it was shown.
 #[derive(Clone, Copy)]
 enum Uptake {
-    /// Of a regular file. No time settles this, since the kernel discards every reply that a write
-    /// overtakes.
+    /// The inode is a regular file. No time settles this, since the kernel discards every reply
+    /// that a write overtakes.
     Unknown,
     /// The kernel asks before each check until it has taken a reply, and a notice makes it discard
     /// one. This is when the access was first shown, or when the last notice was sent since.

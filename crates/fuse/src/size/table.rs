@@ -15,7 +15,7 @@ use crate::in_flight::{Counted, InFlight};
 /// A node stops watching a file after this many [costly](Watch::grown) announcements that nothing
 /// here has used.
 const COSTLY_ANNOUNCEMENTS: u8 = 16;
-/// It takes this many of the others to make up for one.
+/// One costly announcement outweighs this many cheap ones.
 const WEIGHT: u8 = 4;
 /// An append that an announcement has overtaken comes right after it. So only this many of the
 /// writes that follow one, and begin where the file has ended before, are suspected.
@@ -56,9 +56,9 @@ pub(super) struct Watch {
     opens: u32,
     /// The opens that need the exact size, and the calls that are making it exact.
     exact_users: u32,
-    /// Of the announcements that nothing here has used, by [`WEIGHT`].
+    /// Each costly announcement adds [`WEIGHT`] to this, and each cheap one takes 1 away.
     cost: u8,
-    /// As of the last growth that was announced.
+    /// How many nodes had the file open when its last growth was announced.
     openers: Openers,
     checked_writes: u8,
     /// What the kernel judges callers by, if that is known.
