@@ -93,11 +93,12 @@ fn purging_a_deep_tree_costs_about_what_making_it_did() {
     use rustix::fs::{Mode, OFlags, mkdirat, openat};
 
     let cluster = cluster().start();
-    let (top, before) = (cluster.mount(0).join("deep"), cpu_ticks(&cluster));
+    let (top, before) = (cluster.mount(0).join("d"), cpu_ticks(&cluster));
     let mut dir = rustix::fs::open(cluster.mount(0), OFlags::PATH, Mode::empty()).unwrap();
+    // The MDS logs each path, and with longer names that would outweigh the cost of the depth.
     for _ in 0..4000 {
-        mkdirat(&dir, "deep", Mode::RWXU).unwrap();
-        dir = openat(&dir, "deep", OFlags::PATH, Mode::empty()).unwrap();
+        mkdirat(&dir, "d", Mode::RWXU).unwrap();
+        dir = openat(&dir, "d", OFlags::PATH, Mode::empty()).unwrap();
     }
     for n in 0..1500 {
         openat(&dir, n.to_string(), OFlags::CREATE, Mode::RWXU).unwrap();

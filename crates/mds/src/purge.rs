@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::{StreamExt, stream};
 use plait_proto::change::Place;
 use plait_proto::search::Time;
-use plait_proto::walk::{Fate, MAX_PATH_BYTES, MAX_PURGED, Purge};
+use plait_proto::walk::{Fate, MAX_PATH_BYTES, MAX_PURGED, OldFile, Purge};
 use plait_proto::{Attr, FsError, FsResult, Ino, Name};
 
 pub(crate) use self::misdated::last_use;
@@ -110,17 +110,22 @@ impl Mds {
     }
 
     pub(crate) async fn purge(&self, Purge { top, age, files }: Purge) -> FsResult<Vec<Fate>> {
-        if files.len() > MAX_PURGED || files.iter().any(|(path, _)| path.len() > 2 * MAX_PATH_BYTES)
-        {
+        if files.len() > MAX_PURGED {
             return Err(FsError::BadMessage);
         }
         let (purging, mut trail, mut purges) = (self.purges.begin(), Trail::new(), Vec::new());
         let watch = purging.watch();
-        for (path, ino) in files {
+        let mut last = Vec::new();
+        for OldFile { ino, shared, tail } in files {
+            let path = [last.get(..shared as usize).ok_or(FsError::BadMessage)?, &tail].concat();
+            if path.len() > 2 * MAX_PATH_BYTES {
+                return Err(FsError::BadMessage);
+            }
+            last.clone_from(&path);
             let place = self.descend(watch, (top, &mut trail), &path).await;
             purges.push(async move {
                 let Some(place) = place? else { return Ok(Fate::Gone) };
-                let file = Candidate { place, ino, path: path.into_vec() };
+                let file = Candidate { place, ino, path };
                 self.run_aside(|cx| cx.purge(watch, &file, top, age)).await
             });
         }

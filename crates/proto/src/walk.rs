@@ -129,7 +129,7 @@ impl FromIterator<Find> for Finds {
     fn from_iter<I: IntoIterator<Item = Find>>(all: I) -> Self {
         let (mut finds, mut last) = (Self::default(), Vec::new());
         for Find { path, depth, what } in all {
-            let shared = path.iter().zip(&last).take_while(|(a, b)| a == b).count();
+            let shared = shared_bytes(&path, &last);
             finds.push((&path, shared), depth, what);
             last = path;
         }
@@ -192,8 +192,21 @@ impl Finding {
 pub struct Purge {
     pub top: Ino,
     pub age: Duration,
-    /// Each with its path from `top`, which must still lead to it.
-    pub files: Vec<(ByteBuf, Ino)>,
+    pub files: Vec<OldFile>,
+}
+
+/// A file to purge, with its path from the top, which must still lead to it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OldFile {
+    pub ino: Ino,
+    /// The path is this many bytes of the previous file's, and then `tail`.
+    pub shared: u32,
+    pub tail: ByteBuf,
+}
+
+/// How many bytes two paths have in common at their start.
+pub fn shared_bytes(one: &[u8], other: &[u8]) -> usize {
+    one.iter().zip(other).take_while(|(a, b)| a == b).count()
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 use plait_proto::control::{Request, Response};
 use plait_proto::quota::Class;
 use plait_proto::search::{Detail, Search, Test, Time};
-use plait_proto::walk::{Facts, Fate, Find, Finding, MAX_PURGED, Purge};
+use plait_proto::walk::{Facts, Fate, Find, Finding, MAX_PURGED, OldFile, Purge, shared_bytes};
 use plait_proto::{Ino, Kind, Timestamp};
 use serde::Serialize;
 
@@ -27,7 +27,7 @@ use crate::mount::table::Table;
 use crate::output::{self, row, shown, table};
 use crate::{daemon, people, units};
 
-/// Of the paths in one call.
+/// Of the paths in one call, without what each shares with the one before.
 const BATCH_BYTES: usize = 512 << 10;
 /// A file whose last use is this far ahead of the purge's start has been dated by a wrong clock.
 /// Few purges run for so long that files in use get there.
@@ -105,11 +105,14 @@ impl Sweep<'_> {
             return Ok(vec![Fate::Removed; batch.len()]);
         };
         let (top_path, top) = self.top;
-        let below = |(path, facts): &(Vec<u8>, Facts)| {
+        let (mut files, mut last) = (Vec::new(), &[][..]);
+        for (path, facts) in batch {
             let below = Path::new(OsStr::from_bytes(path)).strip_prefix(top_path)?;
-            Ok((below.as_os_str().as_bytes().to_vec().into(), facts.ino))
-        };
-        let files = batch.iter().map(below).collect::<Result<_>>()?;
+            let below = below.as_os_str().as_bytes();
+            let shared = shared_bytes(below, std::mem::replace(&mut last, below));
+            let tail = below[shared..].to_vec().into();
+            files.push(OldFile { ino: facts.ino, shared: shared.try_into()?, tail });
+        }
         let here = top_path.symlink_metadata().map(|now| now.ino());
         ensure!(here.ok() == Some(self.top_number), "{} has been moved", shown(top_path));
         let connections = admin.connections();
@@ -163,7 +166,7 @@ impl Sweep<'_> {
         // The depth of the excluded directory that the walk is in.
         let mut excluded = None;
         while let Some(finds) = tree.page()? {
-            let (mut batch, mut bytes) = (Vec::new(), 0);
+            let (mut batch, mut bytes) = (Vec::<(Vec<u8>, Facts)>::new(), 0);
             for Find { path, depth, what } in finds {
                 let Finding::Facts(facts) = what else { continue };
                 excluded = excluded
@@ -173,7 +176,8 @@ impl Sweep<'_> {
                     && facts.kind != Kind::Directory
                     && !spared.1.contains(&facts.uid)
                 {
-                    bytes += path.len();
+                    let shared = batch.last().map_or(0, |(last, _)| shared_bytes(&path, last));
+                    bytes += path.len() - shared;
                     batch.push((path, facts));
                 }
                 if batch.len() == MAX_PURGED || bytes > BATCH_BYTES {
