@@ -1,5 +1,5 @@
-// A preloaded library that makes one byte of one file unreadable. As with a bad sector, a read that
-// runs into it ends early, and one that begins there fails with EIO.
+// A preloaded library that makes some bytes of one file unreadable. As with a bad sector, a read that
+// runs into them ends early, and one that begins there fails with EIO.
 //
 // The file $BAD_SECTOR holds a `struct sector`, which the test changes while the process runs.
 
@@ -15,7 +15,7 @@
 
 struct sector {
     uint64_t inode;
-    uint64_t offset;
+    uint64_t offset, end;
     // How many more reads fail.
     _Atomic int64_t failures;
 };
@@ -35,9 +35,9 @@ static int can_read(int fd, off64_t offset, size_t *length) {
         file.st_ino != bad->inode)
         return 1;
     uint64_t start = offset < 0 ? lseek64(fd, 0, SEEK_CUR) : offset;
-    if (start > bad->offset || start + *length <= bad->offset || bad->failures-- <= 0)
+    if (start >= bad->end || start + *length <= bad->offset || bad->failures-- <= 0)
         return 1;
-    *length = bad->offset - start;
+    *length = start < bad->offset ? bad->offset - start : 0;
     errno = EIO;
     return *length > 0;
 }

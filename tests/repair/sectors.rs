@@ -1,4 +1,7 @@
-//! A block that the disk cannot read fails the requests that need it, and is never given up.
+//! A block that the disk cannot read fails the requests that need it, and is given up only if a
+//! compaction, a start or a check needs it too.
+
+use std::ops::Range;
 
 use plait_harness::{Cmd, repository, require_tool};
 
@@ -14,7 +17,7 @@ fn on_a_failing_disk() -> Option<Cluster> {
     let [library, sector] = ["bad_sector.so", "sector"].map(|name| cluster.scratch().join(name));
     let source = repository().join("tests/repair/bad_sector.c");
     Cmd::new("cc").args(["-shared", "-fPIC", "-o"]).arg(&library).arg(source).ok();
-    fs::write(&sector, [0; 24]).unwrap();
+    fs::write(&sector, [0; 32]).unwrap();
     let [library, sector] = [&library, &sector].map(|path| path.to_str().unwrap());
     cluster.replan(|plan| plan.env("LD_PRELOAD", library).env("BAD_SECTOR", sector));
     Some(cluster)
@@ -22,8 +25,12 @@ fn on_a_failing_disk() -> Option<Cluster> {
 
 /// The next `failures` reads of this byte fail.
 fn fail_reads(cluster: &Cluster, (file, byte): (&Path, usize), failures: u64) {
+    fail_range(cluster, (file, byte..byte + 1), failures);
+}
+
+fn fail_range(cluster: &Cluster, (file, bytes): (&Path, Range<usize>), failures: u64) {
     let sector = fs::File::options().write(true).open(cluster.scratch().join("sector")).unwrap();
-    let fields = [ino(file), byte as u64, failures].map(u64::to_ne_bytes);
+    let fields = [ino(file), bytes.start as u64, bytes.end as u64, failures].map(u64::to_ne_bytes);
     sector.write_all_at(fields.as_flattened(), 0).unwrap();
 }
 
@@ -31,11 +38,11 @@ fn data(file: u64) -> Vec<u8> {
     noise(file, 20 * KIB)
 }
 
-/// Leaves the cluster up, with the files 0 to 2 in a table file and in no cache.
-fn with_three_files() -> Option<Cluster> {
+/// Leaves the cluster up, with this many numbered files in a table file and in no cache.
+fn with_files(count: u64) -> Option<Cluster> {
     let cluster = on_a_failing_disk()?;
     cluster.up();
-    (0..3).for_each(|n| fs::write(cluster.mount(0).join(n.to_string()), data(n)).unwrap());
+    (0..count).for_each(|n| fs::write(cluster.mount(0).join(n.to_string()), data(n)).unwrap());
     cluster.down();
     flush(&cluster);
     cluster.up();
@@ -45,7 +52,7 @@ fn with_three_files() -> Option<Cluster> {
 #[test]
 fn a_bad_sector_costs_only_its_file_and_only_while_it_is_bad() {
     for is_at_start_of_block in [true, false] {
-        let Some(cluster) = with_three_files() else { return };
+        let Some(cluster) = with_files(3) else { return };
         let (top, mds) = (cluster.mount(0), cluster.pid("mds"));
         let (table, inside) = locate(&cluster, "blobs", &data(0)[..16]);
         let sector = (&*table, if is_at_start_of_block { 0 } else { inside });
@@ -54,12 +61,6 @@ fn a_bad_sector_costs_only_its_file_and_only_while_it_is_bad() {
         assert_holds(&top.join("2"), &data(2));
         fs::write(top.join("new"), "new").unwrap();
         assert_eq!(problems(&cluster), ["damaged"]);
-        assert_has(&cluster.plait(["fsck", "--repair"]).fails(), "disk failed");
-        assert_has(
-            &cluster.plait(["backup"]).arg(cluster.scratch().join("backup")).fails(),
-            "disk failed",
-        );
-        assert_has(&cluster.log("mds"), &format!("cannot read the file {}", table.display()));
 
         fail_reads(&cluster, sector, 0);
         assert_holds(&top.join("0"), &data(0));
@@ -71,8 +72,53 @@ fn a_bad_sector_costs_only_its_file_and_only_while_it_is_bad() {
 }
 
 #[test]
+fn fsck_and_backup_go_on_past_a_bad_sector_and_its_file_can_be_removed() {
+    let Some(cluster) = with_files(3) else { return };
+    let (top, mds) = (cluster.mount(0), cluster.pid("mds"));
+    let (table, at) = locate(&cluster, "blobs", &data(1)[10 * KIB..][..16]);
+    let old = (ino(&table), fs::read(&table).unwrap());
+    fail_reads(&cluster, (&table, at), FOR_GOOD);
+    cluster.plait(["backup"]).arg(cluster.scratch().join("backup")).ok();
+    fsck(&cluster, &[], DAMAGED).expect(&["damaged_record /1"]);
+    assert_eio(fs::read(top.join("1")));
+    fs::remove_file(top.join("1")).unwrap();
+    [0, 2].into_iter().for_each(|n| assert_holds(&top.join(n.to_string()), &data(n)));
+    assert_eq!(cluster.pid("mds"), mds);
+    let kept = list(&store(&cluster).join("damaged")).into_iter().find(|file| ino(file) == old.0);
+    assert_holds(&kept.expect("the old file is kept"), &old.1);
+}
+
+#[test]
+fn a_check_gives_nothing_up_for_an_error_that_passes() {
+    let Some(cluster) = with_files(3) else { return };
+    let (table, _) = locate(&cluster, "blobs", &data(0)[..16]);
+    // The check, the copy and the copy's second try each read that byte once.
+    for failures in 1..=2 {
+        fail_reads(&cluster, (&table, 0), failures);
+        fsck(&cluster, &[], CLEAN);
+    }
+    assert!(!store(&cluster).join("damaged").exists());
+}
+
+#[test]
+fn a_check_gives_nothing_up_of_a_file_that_is_largely_unreadable_or_lacks_its_trailer() {
+    let Some(cluster) = with_files(10) else { return };
+    let (table, _) = locate(&cluster, "blobs", &data(0)[..16]);
+    let (end, before) = (table.metadata().unwrap().len() as usize, list(&store(&cluster)));
+    for bytes in [0..100 * KIB, end - 32..end] {
+        fail_range(&cluster, (&table, bytes), FOR_GOOD);
+        assert_has(&cluster.plait(["fsck", "--repair"]).fails(), "disk failed");
+        assert_has(&cluster.log("mds"), &format!("cannot read the file {}", table.display()));
+        assert_eq!(list(&store(&cluster)), before);
+    }
+    fail_reads(&cluster, (&table, 0), 0);
+    fsck(&cluster, &[], CLEAN);
+    assert_holds(&cluster.mount(0).join("0"), &data(0));
+}
+
+#[test]
 fn a_bad_sector_is_given_up_once_it_has_been_overwritten() {
-    let Some(cluster) = with_three_files() else { return };
+    let Some(cluster) = with_files(3) else { return };
     cluster.down();
     let (table, at) = locate(&cluster, "blobs", &data(1)[KIB..][..16]);
     fs::File::options()
@@ -122,12 +168,12 @@ fn a_passing_read_error_does_not_let_a_removal_take_the_other_links() {
     assert!(refusals > 0, "no removal has met the error");
 }
 
-#[test]
-fn the_mds_outlasts_a_compaction_that_meets_a_passing_read_error() {
-    let Some(cluster) = with_three_files() else { return };
+/// Overwrites the file 2 until a compaction has failed to read the first of three files.
+fn compact_past_read_errors(failures: u64) -> Option<Cluster> {
+    let cluster = with_files(3)?;
     let (top, mds) = (cluster.mount(0), cluster.pid("mds"));
     let (table, _) = locate(&cluster, "blobs", &data(0)[..16]);
-    fail_reads(&cluster, (&table, 0), 1);
+    fail_reads(&cluster, (&table, 0), failures);
     let mut last = 2;
     while !cluster.log("mds").contains("has been opened anew") {
         assert!(last < 20_000, "no compaction has come");
@@ -138,9 +184,23 @@ fn the_mds_outlasts_a_compaction_that_meets_a_passing_read_error() {
     }
     fs::File::open(top.join("2")).unwrap().sync_all().unwrap();
     assert_eq!(cluster.pid("mds"), mds);
-    fsck(&cluster, &[], CLEAN);
     cluster.down();
     cluster.up();
-    assert_holds(&top.join("0"), &data(0));
+    assert_holds(&top.join("1"), &data(1));
     assert_holds(&top.join("2"), &data(last));
+    Some(cluster)
+}
+
+#[test]
+fn the_mds_outlasts_a_compaction_that_meets_a_passing_read_error() {
+    let Some(cluster) = compact_past_read_errors(1) else { return };
+    fsck(&cluster, &[], CLEAN);
+    assert_holds(&cluster.mount(0).join("0"), &data(0));
+}
+
+#[test]
+fn the_mds_outlasts_a_compaction_that_meets_a_bad_sector() {
+    let Some(cluster) = compact_past_read_errors(FOR_GOOD) else { return };
+    assert_eio(fs::read(cluster.mount(0).join("0")));
+    fsck(&cluster, &[], DAMAGED).expect(&["damaged_record /0"]);
 }

@@ -7,6 +7,7 @@ mod loss;
 mod lsm;
 mod mending;
 mod quarantine;
+mod rescue;
 mod sst;
 #[cfg(test)]
 mod tests;

@@ -1,4 +1,4 @@
-//! Checks fjall's directory before fjall opens it, and changes nothing.
+//! Checks fjall's directory before fjall opens it. Only a [`rescue`] changes anything.
 //!
 //! fjall cuts journals, and deletes tables and whole keyspaces, on the word of files that it does
 //! not check. So every reason to refuse a store is found here, while the evidence is whole.
@@ -11,6 +11,7 @@ use lsm_tree::InternalValue;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::journal::{Journals, Syncs};
+use super::rescue::rescue;
 use super::sst::{Depth, Sst};
 use super::witness::{self, SYNC_COUNT_KEY, decode_count};
 use super::{DATABASE, LastRun, StoreError, StoreResult, Table, quarantine, unsound};
@@ -53,10 +54,10 @@ pub(super) fn audit(
     let damaged = match scrubbed {
         // Compaction cannot have got rid of these, but it may have been about to finish.
         Some(damaged) => damaged.into_iter().filter(|file| files.contains(file)).collect(),
-        None if scrub(&files, Depth::Guides)?.is_empty() && !quarantine::has_pending(dir)? => {
+        None if scrub(dir, &files, Depth::Guides)?.is_empty() && !quarantine::has_pending(dir)? => {
             Vec::new()
         }
-        None => scrub(&files, Depth::Whole)?,
+        None => scrub(dir, &files, Depth::Whole)?,
     };
     let stored = newest(&files, Table::Server.keyspace(), SYNC_COUNT_KEY)?;
     let in_tables = stored.and_then(|entry| decode_count(&entry.value)).unwrap_or(0);
@@ -66,16 +67,22 @@ pub(super) fn audit(
     Ok(Audit { journals, damaged })
 }
 
-/// Finds the damaged ones among these table files. Fails if the store cannot do without what one
-/// has lost.
-pub(super) fn scrub(files: &[(Table, PathBuf)], depth: Depth) -> StoreResult<Damaged> {
+/// Finds the damaged ones among these table files, those with bad sectors included. Fails if the
+/// store cannot do without what one has lost.
+pub(super) fn scrub(dir: &Path, files: &[(Table, PathBuf)], depth: Depth) -> StoreResult<Damaged> {
     let mut damaged = Vec::new();
     for (table, path) in files {
-        let is_sound = Sst::open(path.clone()).and_then(|sst| match table {
+        let check = || Sst::open(path.clone())?.is_sound(depth);
+        let is_sound = match table {
             // Nothing else says which ids have been used, or what limits have been set.
-            Table::Server => demand_sound(&sst).map(|()| true),
-            _ => sst.is_sound(depth),
-        });
+            Table::Server => {
+                Sst::open(path.clone()).and_then(|sst| demand_sound(&sst)).map(|()| true)
+            }
+            _ => match check() {
+                Err(StoreError::Io(_)) => rescue(dir, *table, path).and_then(|()| check()),
+                is_sound => is_sound,
+            },
+        };
         if !is_sound.map_err(|error| error.reading(format_args!("the file {}", path.display())))? {
             damaged.push((*table, path.clone()));
         }

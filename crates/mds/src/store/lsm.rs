@@ -163,7 +163,7 @@ impl Lsm {
                 &losses,
             )?;
         }
-        pending.iter().try_for_each(|(_, file)| quarantine::close(dir, file))?;
+        pending.iter().try_for_each(|(_, file)| quarantine::close(file))?;
         Ok(lsm)
     }
 

@@ -4,8 +4,8 @@
 //! the call that finds out has the damaged files [replaced](super::quarantine), and is then made
 //! again. Other calls wait meanwhile.
 //!
-//! A block that the disk cannot read is never replaced, because it may be sound. A compaction that
-//! meets one halts fjall too, which is opened anew if the error has passed.
+//! A block that the disk cannot read may be sound, so a read that meets one only fails. A compaction
+//! halts fjall there too, and the scrub that follows [decides](super::rescue) whether it is lost.
 
 use std::ops::Bound;
 use std::path::{Path, PathBuf};
@@ -149,7 +149,7 @@ impl Mending {
             return Err(self.explain(StoreError::Halted));
         }
         let (files, pinned) = self.once(|lsm| Ok(lsm.files())).1?;
-        let damaged = scrub(&files, Depth::Whole);
+        let damaged = scrub(dir, &files, Depth::Whole);
         drop(pinned);
         history.scrub_failed = damaged.is_err();
         let damaged = damaged.map_err(|error| match (occasion, error) {

@@ -13,30 +13,61 @@ use super::{StoreResult, Table};
 
 const QUARANTINE: &str = "damaged";
 const PENDING: &str = "pending";
-const COPY: &str = "copy";
+const COPY: &str = "table-copy";
+
+/// A new version of a table file. It is deleted unless it takes that file's place.
+pub(super) struct Replacement(PathBuf);
+
+impl Replacement {
+    /// Only one may exist at a time.
+    pub(super) fn begin(dir: &Path) -> io::Result<Self> {
+        let copy = dir.join(COPY);
+        unless(io::ErrorKind::NotFound, fs::remove_file(&copy))?;
+        Ok(Self(copy))
+    }
+
+    /// Where the caller writes and syncs it.
+    pub(super) fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// Takes the place of `file`, and returns the name, with `suffix`, under which that is kept.
+    pub(super) fn finish(self, table: Table, file: &Path, suffix: &str) -> io::Result<PathBuf> {
+        let quarantine = self.0.with_file_name(QUARANTINE);
+        fs::create_dir_all(&quarantine)?;
+        sync_name(&quarantine)?;
+        // The inode's number tells the file from its copy, should that be damaged in turn.
+        let (id, inode) = (file.file_name().unwrap_or_default().display(), file.metadata()?.ino());
+        let kept = quarantine.join(format!("{}-{id}-{inode}.{suffix}", table.name()));
+        unless(io::ErrorKind::AlreadyExists, fs::hard_link(file, &kept))?;
+        sync_name(&kept)?;
+        fs::rename(&self.0, file)?;
+        sync_name(file).map(|()| kept)
+    }
+}
+
+impl Drop for Replacement {
+    fn drop(&mut self) {
+        drop(fs::remove_file(&self.0));
+    }
+}
 
 /// The engine must be closed.
 pub(super) fn replace(dir: &Path, table: Table, file: &Path) -> StoreResult<()> {
-    let quarantine = dir.join(QUARANTINE);
-    fs::create_dir_all(&quarantine)?;
-    File::open(dir)?.sync_all()?;
-    let copy = quarantine.join(COPY);
-    unless(io::ErrorKind::NotFound, fs::remove_file(&copy))?;
-    Sst::open(file.to_owned())?.copy_sound_entries(&copy)?;
-    // The inode's number tells the file from its copy, should that be damaged in turn.
-    let (id, inode) = (file.file_name().unwrap_or_default().display(), file.metadata()?.ino());
-    let kept = quarantine.join(format!("{}-{id}-{inode}.{PENDING}", table.name()));
-    unless(io::ErrorKind::AlreadyExists, fs::hard_link(file, &kept))?;
-    File::open(&quarantine)?.sync_all()?;
-    fs::rename(copy, file)?;
-    File::open(file.parent().unwrap_or(dir))?.sync_all()?;
+    let replacement = Replacement::begin(dir)?;
+    Sst::open(file.to_owned())?.copy_sound_entries(replacement.path())?;
+    replacement.finish(table, file, PENDING)?;
     tracing::error!(
         "{} had damaged blocks, and was written again without them; the old file is in {}; check \
          the disk, and run `plait fsck`",
         file.display(),
-        quarantine.display()
+        dir.join(QUARANTINE).display()
     );
     Ok(())
+}
+
+fn sync_name(path: &Path) -> io::Result<()> {
+    File::open(path.parent().unwrap_or(path))?.sync_all()
 }
 
 fn unless(harmless: io::ErrorKind, result: io::Result<()>) -> io::Result<()> {
@@ -63,7 +94,7 @@ pub(super) fn has_pending(dir: &Path) -> io::Result<bool> {
 }
 
 /// What the salvage wrote must be on disk.
-pub(super) fn close(dir: &Path, pending: &Path) -> io::Result<()> {
+pub(super) fn close(pending: &Path) -> io::Result<()> {
     fs::rename(pending, pending.with_extension(""))?;
-    File::open(dir.join(QUARANTINE))?.sync_all()
+    sync_name(pending)
 }
