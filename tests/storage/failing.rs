@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::path::Path;
 
 use plait_harness::{Cluster, Cmd, Signal, eventually, require_tool};
+use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 
 use crate::descriptor::{Descriptor, synced, write_file};
@@ -195,6 +196,30 @@ fn an_object_that_is_removed_right_after_fsync_reads_as_eio() {
 #[test]
 fn an_object_that_is_shortened_right_after_fsync_reads_as_eio() {
     lose_an_object(shorten, false);
+}
+
+/// `cp` and `tar` would leave such a hole out, and succeed.
+#[test]
+fn a_seek_takes_no_lost_data_for_a_hole() {
+    if !require_tool("python3") {
+        return;
+    }
+    for harm in [remove, shorten] {
+        let cluster = cluster().options("data_cache=0").start();
+        let paths = laid_out(&cluster, "file", "-o 0,1 -S 1M");
+        let mut writers = paths.each_ref().map(|path| Descriptor::new(path));
+        let reader = File::open(&paths[1]).unwrap();
+        for (turn, piece) in noise(2 * MIB).chunks(32 * KIB).enumerate() {
+            writers[turn % 2].write(turn * 32 * KIB, piece).unwrap();
+        }
+        writers[0].fsync().unwrap();
+        cluster.kill("oss1", Signal::KILL);
+        objects(&cluster, 1).iter().for_each(|object| harm(object));
+        cluster.up();
+        for to in [SeekFrom::Data, SeekFrom::Hole] {
+            assert_eq!(seek(&reader, to((2 * MIB - KIB) as u64)), Err(Errno::IO));
+        }
+    }
 }
 
 /// While nodes share a file, only its objects know its size.

@@ -197,7 +197,7 @@ impl Client {
 
     /// An object that ends early has a hole there, unless it was synced at a greater length. The
     /// MDS records those without a recall. Says whether it had news.
-    async fn learn_lengths(&self, hold: &Hold, file: &Striped) -> FsResult<bool> {
+    pub(crate) async fn learn_lengths(&self, hold: &Hold, file: &Striped) -> FsResult<bool> {
         {
             let mut state = hold.node.state.lock();
             let is_due = |asked: Instant| asked.elapsed() >= LENGTHS_HOLD_FOR;

@@ -202,8 +202,12 @@ impl Client {
         }
         self.flush_unless_cancelled(&hold.node).await?;
         let inline = match self.shared_state(&hold).0 {
-            Some(_) => None,
-            None => self.read_inline(&hold).await?,
+            Some(file) if hold.lease != Lease::Direct => {
+                self.learn_lengths(&hold, &file).await?;
+                None
+            }
+            // Under Direct this brings the objects and lengths that other nodes have recorded.
+            _ => self.read_inline(&hold).await?,
         };
         let found = match (inline, self.shared_state(&hold).0) {
             (Some((_, data)), _) if hole => Some(offset.max(data.len() as u64)),
