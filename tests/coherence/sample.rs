@@ -30,6 +30,10 @@ fn sharing_and_mapping() {
 #[test]
 fn revocation() {
     if require_root() {
-        script(&cluster().start(), "revocations", &["a-refusal-leaves-working-directories-alone"]);
+        let cases = [
+            "a-refusal-leaves-working-directories-alone",
+            "a-refusal-leaves-a-mount-on-a-file-alone",
+        ];
+        script(&cluster().start(), "revocations", &cases);
     }
 }

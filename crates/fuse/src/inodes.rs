@@ -76,11 +76,16 @@ impl Fs {
     }
 
     /// Some kernels take `EACCES` for a name that they have to mean that it is gone. They would
-    /// detach the mounts below a directory, and fail `getcwd` there, for every user.
+    /// detach the mounts on and below it, and fail `getcwd` there, for every user.
     async fn check_lookup(&self, process: Caller, place: &Place) -> FsResult<()> {
-        let checked = self.check_again(process, place.dir, acl::EXECUTE).await;
-        checked
-            .map_err(|error| self.moves.directory_at(place).map_or(error, |_| FsError::Interrupted))
+        let Err(refusal) = self.check_again(process, place.dir, acl::EXECUTE).await else {
+            return Ok(());
+        };
+        match self.client.lookup_promptly(place).await {
+            Ok(found) if !self.kernel.residents.has(found.attr.ino) => Err(refusal),
+            Err(FsError::NotFound) => Err(refusal),
+            _ => Err(FsError::Interrupted),
+        }
     }
 
     /// Runs a request that makes or removes a name. Only if the kernel is told of a success does it

@@ -36,6 +36,14 @@ pub(crate) fn credentials(process: Caller) -> Credentials {
     credentials::of(process).unwrap_or_else(|| credentials::assumed(process))
 }
 
+/// Whether the process is in `access`, and passes by the capabilities that it has only there.
+async fn is_allowed_by_access(process: Caller, attr: &Attr, wanted: u16) -> bool {
+    let caller = rights::Caller::new(process.uid, process.gid);
+    credentials::during_access(process)
+        .is_some_and(|raised| caller.with(raised).check_access(attr, wanted).is_ok())
+        && Syscall::of_lookup(process).await.is_some_and(|call| call.is_access())
+}
+
 impl Fs {
     /// Runs `change` for the process, twice if the first try is refused.
     pub(crate) async fn as_caller<T, F: Future<Output = FsResult<T>>>(
@@ -79,8 +87,7 @@ impl Fs {
         match self.as_caller(process, Scope::of(&[dir]), check).await {
             // Only the kernel can judge a caller whom `/proc` does not show.
             Err(FsError::Stale) => Ok(()),
-            // During `access` a process has other capabilities than `/proc` shows.
-            Err(_) if Syscall::of(process).await.is_some_and(|call| call.is_access()) => Ok(()),
+            Err(_) if is_allowed_by_access(process, &attr, wanted).await => Ok(()),
             checked => checked,
         }
     }

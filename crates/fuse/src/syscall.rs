@@ -11,6 +11,8 @@ use crate::caller::Caller;
 const LONGEST_WAIT_FOR_SLEEP: Duration = Duration::from_secs(10);
 /// A thread that runs for this many clock ticks has made an asynchronous call, and may never sleep.
 const TICKS_OF_OTHER_WORK: u64 = 3;
+/// Reading about a process can take a lock that it holds until we have answered it.
+pub(crate) const LOCKED_READ_TIMEOUT: Duration = Duration::from_secs(1);
 const SHORTEST_POLL: Duration = Duration::from_micros(20);
 const RUNNING: &str = "running\n";
 /// From Linux 6.9.
@@ -147,9 +149,23 @@ impl Syscall {
         Self::of_thread(caller.pid).await
     }
 
+    /// As [`of`](Self::of), for a lookup. Before Linux 5.7, an `execve` keeps its own call from being
+    /// read while it looks for the program.
+    pub(crate) async fn of_lookup(caller: Caller) -> Option<Self> {
+        let first = tokio::task::spawn_blocking(move || line(caller.pid));
+        match tokio::time::timeout(LOCKED_READ_TIMEOUT, first).await.ok()?.ok()?.as_str() {
+            RUNNING => Self::once_asleep(caller.pid).await,
+            line => Self::parse(line),
+        }
+    }
+
+    async fn once_asleep(thread: u32) -> Option<Self> {
+        tokio::task::spawn_blocking(move || Activity::of(thread)).await.ok()?.call()
+    }
+
     async fn of_thread(thread: u32) -> Option<Self> {
         match line(thread).as_str() {
-            RUNNING => tokio::task::spawn_blocking(move || Activity::of(thread)).await.ok()?.call(),
+            RUNNING => Self::once_asleep(thread).await,
             line => Self::parse(line),
         }
     }
@@ -172,12 +188,15 @@ impl Syscall {
         self.number == libc::SYS_ftruncate
     }
 
+    /// Whether it is an `access` that goes by the real user, as all do without `AT_EACCESS`.
     pub(crate) fn is_access(&self) -> bool {
         #[cfg(target_arch = "x86_64")]
         if self.number == libc::SYS_access {
             return true;
         }
-        [libc::SYS_faccessat, libc::SYS_faccessat2].contains(&self.number)
+        self.number == libc::SYS_faccessat
+            || self.number == libc::SYS_faccessat2
+                && self.arguments[3] as i32 & libc::AT_EACCESS == 0
     }
 
     pub(crate) fn is_chown(&self) -> bool {

@@ -27,9 +27,12 @@ from cases import (
 
 TURNS = int(os.environ.get("PLAIT_TEST_SIZE_TURNS", "600"))
 CAPABILITY_VERSION = 0x20080522
+CLONE_NEWNS, MS_BIND, MS_REC, MS_PRIVATE = 0x20000, 0x1000, 0x4000, 0x40000
+AT_FDCWD, AT_EACCESS = -100, 0x200
 CALLS: dict[str, Callable[[Path], object]] = {
     "lookup": lambda folder: (folder / "f").stat(),
     "descent": lambda folder: (folder / "sub").stat(),
+    "access": lambda folder: libc("faccessat", AT_FDCWD, bytes(folder / "f"), os.F_OK, AT_EACCESS),
     "opendir": lambda folder: os.close(os.open(folder, os.O_RDONLY)),
     "getxattr": lambda folder: os.getxattr(folder, "user.key"),
     "create": lambda folder: (folder / "own").touch(),
@@ -106,6 +109,24 @@ def a_refusal_leaves_working_directories_alone(a: Path, b: Path) -> None:
 
     enter = cache(partial(os.chdir, a / "d/sub"))
     look = partial(is_allowed, CALLS["descent"], a / "d")
+    check_beside(a, b, check, look, partial(read_acl, a / "d"), partial(os.utime, b / "d"))
+
+
+@case
+def a_refusal_leaves_a_mount_on_a_file_alone(a: Path, b: Path) -> None:
+    @cache
+    def cover() -> None:
+        (a / "cover").write_text("cover")
+        libc("unshare", CLONE_NEWNS)
+        libc("mount", None, b"/", None, MS_REC | MS_PRIVATE, None)
+        libc("mount", bytes(a / "cover"), bytes(a / "d/f"), None, MS_BIND, None)
+
+    def check() -> None:
+        cover()
+        is_allowed(CALLS["lookup"], a / "d")
+        expect((a / "d/f").read_text(), "cover", "the mounted file")
+
+    look = partial(is_allowed, CALLS["lookup"], a / "d")
     check_beside(a, b, check, look, partial(read_acl, a / "d"), partial(os.utime, b / "d"))
 
 

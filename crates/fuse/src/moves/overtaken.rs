@@ -6,7 +6,6 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 use plait_proto::change::Place;
@@ -15,12 +14,10 @@ use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 
 use crate::Fs;
 use crate::caller::Caller;
-use crate::syscall::Syscall;
+use crate::syscall::{LOCKED_READ_TIMEOUT, Syscall};
 
 /// Threads share these by their numbers. Two that collide only lose this protection.
 const SLOTS: usize = 4096;
-/// Reading a process's memory takes a lock that it may hold until we have answered it.
-const READ_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 struct Found {
@@ -92,7 +89,7 @@ fn start_of_path(pid: u32, descriptor: i32) -> Option<u64> {
 impl Fs {
     /// The flags of the rename that the thread is in, if that is from `from` to `to`.
     async fn renames(&self, thread: Caller, from: &Place, to: &Place) -> Option<u32> {
-        let call = Syscall::of(thread).await?.rename()?;
+        let call = Syscall::of_lookup(thread).await?.rename()?;
         let (from_dir, from, to) =
             (self.numbering.node(from.dir).0, from.name.clone(), to.name.clone());
         let look = tokio::task::spawn_blocking(move || {
@@ -105,7 +102,7 @@ impl Fs {
                 || (old.is_empty() && start_of_path(thread.pid, call.from_dir)? == from_dir);
             (has_names && is_second).then_some(call.flags)
         });
-        tokio::time::timeout(READ_TIMEOUT, look).await.ok()?.ok()?
+        tokio::time::timeout(LOCKED_READ_TIMEOUT, look).await.ok()?.ok()?
     }
 
     /// Follows each lookup.

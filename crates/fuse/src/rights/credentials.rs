@@ -43,6 +43,15 @@ fn protected_hardlinks() -> bool {
 /// `None` if the process is in another pid namespace, or if the kernel acts for it as another
 /// user, as overlayfs and io_uring do.
 pub(super) fn of(process: Caller) -> Option<Credentials> {
+    with_capabilities(process, "CapEff:")
+}
+
+/// As [`of`], during an `access` by root, for which the kernel raises all permitted capabilities.
+pub(super) fn during_access(process: Caller) -> Option<Credentials> {
+    with_capabilities(process, "CapPrm:")
+}
+
+fn with_capabilities(process: Caller, set: &str) -> Option<Credentials> {
     let status = read(&format!("/proc/{}/status", process.pid))?;
     let field = |key: &str| status.lines().find_map(|line| line.strip_prefix(key));
     // The last of the four ids is the one for filesystems.
@@ -50,7 +59,7 @@ pub(super) fn of(process: Caller) -> Option<Credentials> {
     if ids != (process.uid, process.gid) {
         return None;
     }
-    let capabilities = u64::from_str_radix(field("CapEff:")?.trim(), 16).ok()?;
+    let capabilities = u64::from_str_radix(field(set)?.trim(), 16).ok()?;
     Some(Credentials {
         groups: numbers(field("Groups:")?).collect(),
         capabilities,
