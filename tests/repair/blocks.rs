@@ -140,6 +140,20 @@ fn a_lost_xattr_is_not_called_absent() {
     fsck(&cluster, &[], DAMAGED).expect(&["damaged_record /file"]);
 }
 
+/// Leaves the cluster up.
+pub(crate) fn repair_lost_root(cluster: &Cluster) {
+    assert_has(&cluster.up_command().fails(), "a stored record is damaged");
+    let start = |(command, dir)| cluster.plait([command]).arg(cluster.dir().join(dir)).spawn();
+    let servers = [("mds", "mds"), ("oss", "oss0")].map(start);
+    eventually("the servers start", 30, || servers.iter().all(|s| s.stderr().contains("is ready")));
+    fsck(cluster, &["--repair"], REPAIRED).about("missing_directory", 1);
+    for server in servers.into_iter().rev() {
+        server.signal(rustix::process::Signal::TERM);
+        server.wait().ok();
+    }
+    cluster.up();
+}
+
 #[test]
 fn a_lost_root_is_made_again() {
     let cluster = cluster().oss(1).start();
@@ -150,16 +164,7 @@ fn a_lost_root_is_made_again() {
     fs::write(cluster.mount(0).join("dir/file"), "kept").unwrap();
     cluster.down();
     damage_block(&cluster, "inodes", b"i\0\0\0\0\0\0\0\x01");
-    assert_has(&cluster.up_command().fails(), "a stored record is damaged");
-    let start = |(command, dir)| cluster.plait([command]).arg(cluster.dir().join(dir)).spawn();
-    let servers = [("mds", "mds"), ("oss", "oss0")].map(start);
-    eventually("the servers start", 30, || servers.iter().all(|s| s.stderr().contains("is ready")));
-    fsck(&cluster, &["--repair"], REPAIRED).about("missing_directory", 1);
-    for server in servers.into_iter().rev() {
-        server.signal(rustix::process::Signal::TERM);
-        server.wait().ok();
-    }
-    cluster.up();
+    repair_lost_root(&cluster);
     assert_holds(&cluster.mount(0).join("dir/file"), b"kept");
 }
 

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use plait_harness::{Cmd, repository, require_tool};
 
-use crate::blocks::cluster;
-use crate::engine::{flush, locate, store};
+use crate::blocks::{cluster, repair_lost_root};
+use crate::engine::{damage_block, flush, locate, store};
 use crate::*;
 
 const FOR_GOOD: u64 = 1 << 60;
@@ -88,12 +88,46 @@ fn fsck_and_backup_go_on_past_a_bad_sector_and_its_file_can_be_removed() {
     assert_holds(&kept.expect("the old file is kept"), &old.1);
 }
 
+/// The page that has the last record has the start of the file's index too.
+#[test]
+fn a_bad_sector_in_an_index_costs_only_the_records_beside_it() {
+    let Some(cluster) = with_files(300) else { return };
+    let (table, at) = locate(&cluster, "blobs", &data(299)[20 * KIB - 16..]);
+    fail_range(&cluster, (&table, at..at + 100), FOR_GOOD);
+    fsck(&cluster, &[], DAMAGED).expect(&["damaged_record /299"]);
+    (0..299).for_each(|n| assert_holds(&cluster.mount(0).join(n.to_string()), &data(n)));
+}
+
+#[test]
+fn a_bad_sector_is_found_behind_a_damaged_block() {
+    let Some(cluster) = with_files(5) else { return };
+    damage_block(&cluster, "blobs", &data(0)[..16]);
+    let (table, at) = locate(&cluster, "blobs", &data(3)[10 * KIB..][..16]);
+    fail_reads(&cluster, (&table, at), FOR_GOOD);
+    fsck(&cluster, &[], DAMAGED).expect(&["damaged_record /0", "damaged_record /3"]);
+    assert_holds(&cluster.mount(0).join("4"), &data(4));
+}
+
+#[test]
+fn the_mds_starts_with_a_bad_sector_in_the_top_directorys_inode() {
+    let Some(cluster) = on_a_failing_disk() else { return };
+    let file = |n: u64| cluster.mount(0).join(n.to_string());
+    cluster.up();
+    (0..400).for_each(|n| fs::write(file(n), n.to_string()).unwrap());
+    cluster.down();
+    flush(&cluster);
+    let table = list(&store(&cluster).join("db/keyspaces/1/tables")).remove(0);
+    fail_reads(&cluster, (&table, 0), FOR_GOOD);
+    repair_lost_root(&cluster);
+    assert_holds(&file(399), b"399");
+}
+
 #[test]
 fn a_check_gives_nothing_up_for_an_error_that_passes() {
     let Some(cluster) = with_files(3) else { return };
     let (table, _) = locate(&cluster, "blobs", &data(0)[..16]);
-    // The check, the copy and the copy's second try each read that byte once.
-    for failures in 1..=2 {
+    // The check, the search for bad pages, the copy and its second try each read that byte once.
+    for failures in 1..=3 {
         fail_reads(&cluster, (&table, 0), failures);
         fsck(&cluster, &[], CLEAN);
     }

@@ -241,6 +241,7 @@ fn load(
     // The last run's allowances are on no record.
     tables.begin_regime(&mut tables.ledger.lock().book, targets.version);
     disk.set_mark(Mark::Serving(disk.cache())).map_err(StoreError::from)?;
+    tables.store.begin_serving();
     let budget = Arc::new(Budget::new(tuning.max_leases));
     let cached_inodes = (tuning.cache_bytes / 2 / CACHED_INODE_BYTES) as usize;
     Ok(Mds {

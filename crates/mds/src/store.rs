@@ -203,6 +203,9 @@ pub trait Engine: Send + Sync + 'static {
     fn scrub(&self) -> StoreResult<()> {
         Ok(())
     }
+
+    /// Until this call, a read that the disk fails leads to a scrub, or no start could succeed.
+    fn begin_serving(&self) {}
 }
 
 pub(crate) struct Store {
@@ -274,6 +277,10 @@ impl Store {
 
     pub(crate) fn scrub(&self) -> StoreResult<()> {
         self.engine.scrub()
+    }
+
+    pub(crate) fn begin_serving(&self) {
+        self.engine.begin_serving();
     }
 
     /// Stands for all that has been written so far.

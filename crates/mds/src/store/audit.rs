@@ -72,22 +72,26 @@ pub(super) fn audit(
 pub(super) fn scrub(dir: &Path, files: &[(Table, PathBuf)], depth: Depth) -> StoreResult<Damaged> {
     let mut damaged = Vec::new();
     for (table, path) in files {
-        let check = || Sst::open(path.clone())?.is_sound(depth);
-        let is_sound = match table {
-            // Nothing else says which ids have been used, or what limits have been set.
-            Table::Server => {
-                Sst::open(path.clone()).and_then(|sst| demand_sound(&sst)).map(|()| true)
-            }
-            _ => match check() {
-                Err(StoreError::Io(_)) => rescue(dir, *table, path).and_then(|()| check()),
-                is_sound => is_sound,
-            },
-        };
+        let is_sound = check_table_file(dir, *table, path, depth);
         if !is_sound.map_err(|error| error.reading(format_args!("the file {}", path.display())))? {
             damaged.push((*table, path.clone()));
         }
     }
     Ok(damaged)
+}
+
+/// Says whether the file is sound.
+fn check_table_file(dir: &Path, table: Table, path: &Path, depth: Depth) -> StoreResult<bool> {
+    if table == Table::Server {
+        // Nothing else says which ids have been used, or what limits have been set.
+        return demand_sound(&Sst::open(path.to_owned())?).map(|()| true);
+    }
+    let check = || Sst::open(path.to_owned())?.is_sound(depth);
+    match check() {
+        // A check ends at the first damaged block, and a bad sector may follow that.
+        Ok(false) | Err(StoreError::Io(_)) => Ok(!rescue(dir, table, path)? && check()?),
+        is_sound => is_sound,
+    }
 }
 
 fn demand_sound(sst: &Sst) -> StoreResult<()> {

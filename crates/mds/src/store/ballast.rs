@@ -26,6 +26,15 @@ pub(super) struct Ballast {
     had_room: Option<Instant>,
 }
 
+/// The available and the total bytes of a file's disk.
+pub(super) fn space_of(file: &File) -> io::Result<(u64, u64)> {
+    let stat = rustix::fs::fstatvfs(file)?;
+    let bytes = |blocks: u64| blocks.saturating_mul(stat.f_frsize);
+    // A filesystem without a size shows none available.
+    let available = if stat.f_blocks == 0 { u64::MAX } else { bytes(stat.f_bavail) };
+    Ok((available, bytes(stat.f_blocks)))
+}
+
 impl Ballast {
     pub(super) fn new(dir: &Path) -> io::Result<Self> {
         let file =
@@ -35,11 +44,8 @@ impl Ballast {
 
     /// The bytes available, and how large the ballast should be.
     pub(super) fn measure(&self) -> io::Result<(u64, u64)> {
-        let stat = rustix::fs::fstatvfs(&self.file)?;
-        let bytes = |blocks: u64| blocks.saturating_mul(stat.f_frsize);
-        // A filesystem without a size shows none available.
-        let available = if stat.f_blocks == 0 { u64::MAX } else { bytes(stat.f_bavail) };
-        Ok((available, BALLAST_BYTES.min(bytes(stat.f_blocks) / 40)))
+        let (available, total) = space_of(&self.file)?;
+        Ok((available, BALLAST_BYTES.min(total / 40)))
     }
 
     /// Comes before each write. The ballast goes no sooner, or whatever is filling the disk would

@@ -99,6 +99,10 @@ impl Lsm {
         Self::recover(dir, cache_bytes, last_run, None, Unflushed::default())
     }
 
+    pub(super) fn has_halted(&self) -> bool {
+        self.db.persist(PersistMode::Buffer).is_err()
+    }
+
     /// Whether fjall keeps a writer waiting for its workers, which it does even if they have died.
     pub(super) fn is_holding_writers(&self) -> bool {
         self.tables.iter().any(|table| {

@@ -41,6 +41,8 @@ struct Shared {
     history: Mutex<History>,
     /// A write or a sync has failed, and may have taken effect in part.
     write_failed: AtomicBool,
+    /// See [`Engine::begin_serving`].
+    is_serving: AtomicBool,
     /// Why fjall stays halted or closed. Every call that it refuses gives this reason, because any
     /// of them may be the one that stops the server.
     given_up: OnceLock<Arc<StoreError>>,
@@ -77,8 +79,8 @@ impl Mending {
     pub(super) fn new(lsm: Lsm, again: Option<(&Path, u64)>) -> Self {
         let again = again.map(|(dir, cache_bytes)| (dir.to_owned(), cache_bytes));
         let lsm = ReadMostly::new(Some(lsm));
-        let (opening, history, write_failed, given_up) = Default::default();
-        Self(Arc::new(Shared { again, lsm, opening, history, write_failed, given_up }))
+        let (opening, history, write_failed, is_serving, given_up) = Default::default();
+        Self(Arc::new(Shared { again, lsm, opening, history, write_failed, is_serving, given_up }))
     }
 
     fn opening(&self) -> u64 {
@@ -129,6 +131,7 @@ impl Mending {
     fn recovers(&self, opening: u64, error: &StoreError) -> bool {
         let occasion = match error {
             StoreError::BadBlock => Occasion::BadBlock,
+            StoreError::Unreadable { .. } if !self.0.is_serving.load(SeqCst) => Occasion::BadBlock,
             StoreError::Halted => Occasion::Halt,
             _ => return false,
         };
@@ -166,7 +169,8 @@ impl Mending {
             }
             history.count_halt(Instant::now()).map_err(|error| self.give_up(error))?;
         }
-        if occasion == Occasion::Halt && self.once(|lsm| Ok(lsm.is_holding_writers())).1? {
+        let has_halted = |lsm: &Lsm| occasion == Occasion::Halt || lsm.has_halted();
+        if self.once(|lsm| Ok(lsm.is_holding_writers() && has_halted(lsm))).1? {
             // That writer would keep the lock below from us for ever.
             return Err(self.give_up(StoreError::Halted));
         }
@@ -217,6 +221,10 @@ impl Engine for Mending {
 
     fn lacks_writes(&self) -> bool {
         self.once(|lsm| Ok(lsm.lacks_writes)).1.unwrap_or(true)
+    }
+
+    fn begin_serving(&self) {
+        self.0.is_serving.store(true, SeqCst);
     }
 
     fn scrub(&self) -> StoreResult<()> {

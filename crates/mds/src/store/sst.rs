@@ -20,6 +20,7 @@ const TRAILER_BYTES: u64 = 38;
 const MAX_CONTENTS_BYTES: u64 = 4096;
 /// The sections that are made of blocks and lead to the records.
 const GUIDES: [&[u8]; 5] = [b"tli", b"index", b"filter_tli", b"filter", b"meta"];
+const INDEXES: [&[u8]; 2] = [b"tli", b"index"];
 const RECORDS: &[u8] = b"data";
 const CACHE_BYTES: u64 = 1 << 20;
 
@@ -100,6 +101,12 @@ impl Sst {
         Ok(self.are_sound(&GUIDES)? && (depth == Depth::Guides || self.has_all_records()?))
     }
 
+    /// How many bytes of records cannot be found past damage at `offset`, for want of an index.
+    pub(super) fn bytes_hidden_by(&self, offset: u64) -> StoreResult<u64> {
+        let end = self.sections.toc().section(RECORDS).map_or(0, |part| part.pos() + part.len());
+        Ok(if self.are_sound(&INDEXES)? { 0 } else { end.saturating_sub(offset) })
+    }
+
     pub(super) fn has_all_records(&self) -> StoreResult<bool> {
         self.are_sound(&[RECORDS])
     }
@@ -127,14 +134,23 @@ impl Sst {
         &self,
         mut keep: impl FnMut(InternalValue) -> lsm_tree::Result<()>,
     ) -> StoreResult<Vec<RangeInclusive<Slice>>> {
-        if self.has_all_records()? {
-            // This needs no index, which may be what is damaged.
-            self.table.scan()?.try_for_each(|entry| keep(entry?))?;
+        let about = &self.table.metadata;
+        // Up to the first damaged block this needs no index, which may be damaged too.
+        let (mut scanned, mut left) = (None, about.item_count);
+        for entry in intact(self.table.scan())?.into_iter().flatten() {
+            let Some(entry) = intact(entry)? else { break };
+            (scanned, left) = (Some(entry.key.clone()), left.saturating_sub(1));
+            keep(entry)?;
+        }
+        if left == 0 {
             return Ok(Vec::new());
         }
-        let about = &self.table.metadata;
-        let (mut gaps, mut last) = (Vec::new(), about.key_range.min().clone());
-        let (mut in_gap, mut blocks) = (false, about.data_block_count + about.index_block_count);
+        let (mut gaps, mut last) = (Vec::new(), scanned.as_ref().map(|key| key.user_key.clone()));
+        // A key's newest entry comes first, so a gap begins just past the last key that was read.
+        let past = |key: Option<Slice>| {
+            key.map_or_else(|| about.key_range.min().clone(), |key| [&*key, &[0]].concat().into())
+        };
+        let (mut in_gap, mut blocks) = (true, about.data_block_count + about.index_block_count);
         for entry in self.table.iter() {
             let Some(entry) = intact(entry)? else {
                 in_gap = true;
@@ -143,13 +159,16 @@ impl Sst {
                 blocks = fewer;
                 continue;
             };
-            let before = std::mem::replace(&mut last, entry.key.user_key.clone());
+            if scanned.as_ref().is_some_and(|scanned| entry.key <= *scanned) {
+                continue;
+            }
+            let before = last.replace(entry.key.user_key.clone());
             if std::mem::take(&mut in_gap) {
-                gaps.push(before..=last.clone());
+                gaps.push(past(before)..=entry.key.user_key.clone());
             }
             keep(entry)?;
         }
-        gaps.extend(in_gap.then(|| last..=about.key_range.max().clone()));
+        gaps.extend(in_gap.then(|| past(last)..=about.key_range.max().clone()));
         Ok(gaps)
     }
 
