@@ -112,9 +112,14 @@ impl Want {
         Self { patience: Some(Duration::from_millis(2)), ..self }
     }
 
-    /// Whether the call fills pages of the cache above, or writes them back.
-    fn is_paging(&self) -> bool {
-        self.mapped || self.patience == Some(Duration::ZERO)
+    /// Whether the call waits for no revocation: it is a write-back, or has used up its patience.
+    fn is_urgent(&self) -> bool {
+        self.patience == Some(Duration::ZERO)
+    }
+
+    /// Whether pages of the cache above may be locked until the call ends.
+    fn blocks_pages(&self) -> bool {
+        self.mapped || self.is_urgent()
     }
 
     fn writes(&self, state: &State) -> bool {
@@ -150,7 +155,7 @@ impl Client {
     pub(crate) async fn hold(&self, node: &Arc<Node>, mut want: Want) -> FsResult<Hold> {
         // No signal ends the kernel's wait for its pages to be written back. Their bytes are no
         // worse off in our cache while the MDS is away.
-        let needs_trust = want.patience != Some(Duration::ZERO);
+        let needs_trust = !want.is_urgent();
         loop {
             let changed = pin!(node.changed.notified());
             let next = {
@@ -165,7 +170,7 @@ impl Client {
                         Next::WaitAtMost(patience)
                     }
                     (Phase::Leaving, _)
-                        if want.is_paging() && state.lent_holds > 0 && want.is_met(&state) =>
+                        if want.blocks_pages() && state.lent_holds > 0 && want.is_met(&state) =>
                     {
                         return Hold::take(node, &mut state).ok_or(FsError::Evicted);
                     }
