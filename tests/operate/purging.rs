@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
+use plait_harness::{Signal, eventually};
 use rustix::fs::{Mode, OFlags};
 
 use crate::{assert_clean, assert_has, cluster, nobody, refused, root, shared};
@@ -196,6 +197,26 @@ fn it_races_readers_writers_and_renames_and_loses_nothing() {
     let [kept, removed] = [0, 1].map(|at| counts.iter().map(|counts| counts[at]).sum::<u32>());
     assert!(kept > 20 && removed > 20, "the race was one-sided: {kept} kept, {removed} removed");
     assert_clean(&cluster);
+}
+
+/// The log is a pipe that the first batch overfills, so the signal finds that batch unlogged.
+#[test]
+fn a_purge_that_is_stopped_logs_all_that_it_has_removed() {
+    const FILES: usize = 2000;
+    let Some(cluster) = shared(cluster()) else { return };
+    let make = format!("mkfifo $SCRATCH/log; mkdir d; seq -f d/%0250g {FILES} | xargs touch");
+    root(&cluster, &make).ok();
+    cluster.settle();
+    let purge = "exec plait purge d --older-than 0s --delete --quiet --log $SCRATCH/log";
+    let purge = root(&cluster, purge).spawn();
+    let log = File::open(cluster.scratch().join("log")).unwrap();
+    eventually("a file is removed", 30, || cluster.log("mds").contains("purged"));
+    purge.signal(Signal::TERM);
+    let logged = std::io::read_to_string(log).unwrap().lines().count();
+    let code = purge.wait().status.code();
+    let left = fs::read_dir(cluster.mount(1).join("d")).unwrap().count();
+    assert_eq!(logged + left, FILES);
+    assert!(code == Some(143) || left == 0, "it ended with {code:?}, and left {left}");
 }
 
 #[test]

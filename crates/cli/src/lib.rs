@@ -18,6 +18,7 @@ mod format;
 mod fsck;
 #[doc(hidden)]
 pub mod fuzzing;
+mod halt;
 mod jobs;
 mod keys;
 mod local;

@@ -11,11 +11,11 @@ use bytes::Bytes;
 use plait_proto::INLINE_BYTES;
 
 use super::access::{Cache, Dir, File, Mode};
-use super::halt::Halt;
 use super::histogram::{Histogram, Recorder};
 use super::pattern::{Aligned, Pattern};
 use super::plan::{Plan, Workload};
 use super::progress::Meter;
+use crate::halt::Halt;
 
 /// Files are laid out and read back in pieces of about this size.
 const PIECE_BYTES: u64 = 1 << 20;

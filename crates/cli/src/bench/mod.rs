@@ -2,7 +2,6 @@
 
 mod access;
 mod cluster;
-mod halt;
 mod histogram;
 mod job;
 mod launch;
@@ -22,13 +21,13 @@ use anyhow::{Context, Result, bail, ensure};
 
 use self::cluster::Cluster;
 pub(crate) use self::cluster::as_a_mount;
-use self::halt::Halt;
 use self::launch::Launch;
 use self::plan::{Plan, Workload};
 use self::report::{Point, Report};
 use self::round::{Round, Route};
 use self::team::Team;
 use crate::config::Config;
+use crate::halt::Halt;
 use crate::output::{self, shown};
 use crate::units::{self, human};
 
@@ -182,7 +181,8 @@ fn run_workload(
         ensure!(has_place && !plot.is_dir(), "--plot {} names no file in a directory", shown(plot));
     }
 
-    let (halt, rank) = (Halt::on_signals()?, launch.rank);
+    let halt = Halt::on_signals("remove the plait-bench.* that is left")?;
+    let rank = launch.rank;
     let settings = format!("{plans:?} {}", flags.posix);
     let report = Team::run(path, launch, &halt, (&settings, flags.keep), |team| {
         let route = match cluster {

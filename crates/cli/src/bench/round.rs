@@ -13,13 +13,13 @@ use tokio::sync::{oneshot, watch};
 
 use super::access::Dir;
 use super::cluster::Cluster;
-use super::halt::Halt;
 use super::job::{Job, Subject, Tally};
 use super::pattern::Aligned;
 use super::plan::{Plan, Workload};
 use super::progress::{Meter, Progress};
 use super::report::{Measured, Requests};
 use super::team::Team;
+use crate::halt::Halt;
 
 /// Well below the handshakes that a server takes at once.
 const CONNECTING_AT_ONCE: usize = 32;

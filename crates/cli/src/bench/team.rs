@@ -19,8 +19,8 @@ use rustix::fs::{Mode, OFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::halt::Halt;
 use super::launch::Launch;
+use crate::halt::Halt;
 use crate::output::{describe, shown};
 
 const PREFIX: &str = "plait-bench.";

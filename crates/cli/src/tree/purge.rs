@@ -23,6 +23,7 @@ use super::{Tree, search};
 use crate::admin::Admin;
 use crate::config::Config;
 use crate::control::{self, Located, WRONG_ANSWER};
+use crate::halt::Halt;
 use crate::mount::table::Table;
 use crate::output::{self, row, shown, table};
 use crate::{daemon, people, units};
@@ -88,6 +89,8 @@ struct Sweep<'a> {
     /// As the mount shows it.
     top_number: u64,
     admin: Option<Admin>,
+    /// A signal waits for the batch that the MDS is removing, or the log would lack its files.
+    halt: Halt,
     log: Option<File>,
     users: BTreeMap<u32, Tally>,
     /// The files with several names whose bytes have been counted.
@@ -126,6 +129,7 @@ impl Sweep<'_> {
     }
 
     async fn take(&mut self, batch: &[(Vec<u8>, Facts)]) -> Result<()> {
+        self.halt.check()?;
         let fates = self.fates(batch).await?;
         let (Args { delete, list, quiet, json, .. }, now) = (self.args, stamp(SystemTime::now()));
         let (mut listed, mut logged) = (String::new(), String::new());
@@ -277,11 +281,14 @@ pub(crate) fn run(args: &Args, config: impl FnOnce() -> Result<Config>) -> Resul
             if args.delete { Some(Admin::connect(config(), Some(&top)).await?) } else { None };
         let (log, (by_user, linked, kept)) =
             (args.log.as_ref().map(open).transpose()?, Default::default());
+        let advice = "the log of the MDS has the last files removed";
+        let halt = if args.delete { Halt::on_signals(advice)? } else { Halt::default() };
         let mut sweep = Sweep {
             args,
             top: (&top, ino),
             top_number: itself.ino(),
             admin,
+            halt,
             log,
             users: by_user,
             linked,

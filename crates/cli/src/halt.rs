@@ -1,4 +1,4 @@
-//! Ending a run early, on a signal or a failure, so that it can still remove its files.
+//! Ending a run early, on a signal or a failure, so that it can still finish the step that it is in.
 
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -18,7 +18,7 @@ enum Reason {
 
 /// The first reason given is the one that counts.
 #[derive(Clone, Default)]
-pub(super) struct Halt(Arc<OnceLock<Reason>>);
+pub(crate) struct Halt(Arc<OnceLock<Reason>>);
 
 fn is_ignored(kind: SignalKind) -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
@@ -28,8 +28,8 @@ fn is_ignored(kind: SignalKind) -> bool {
 }
 
 impl Halt {
-    /// Call it inside a runtime.
-    pub(super) fn on_signals() -> Result<Self> {
+    /// Call it inside a runtime. A second signal ends the process at once, with `advice`.
+    pub(crate) fn on_signals(advice: &'static str) -> Result<Self> {
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut terminate = signal(SignalKind::terminate())?;
         // Under `nohup` a hang-up is meant to change nothing.
@@ -47,7 +47,7 @@ impl Halt {
                 };
                 let _ = reason.set(Reason::Signal { exit_code });
                 if first.get_or_insert_with(Instant::now).elapsed() > ECHO {
-                    output::note("stopped at once; remove the plait-bench.* that is left");
+                    output::note(format!("stopped at once; {advice}"));
                     std::process::exit(exit_code.into());
                 }
             }
@@ -55,15 +55,15 @@ impl Halt {
         Ok(halt)
     }
 
-    pub(super) fn fail(&self, error: &anyhow::Error) {
+    pub(crate) fn fail(&self, error: &anyhow::Error) {
         let _ = self.0.set(Reason::Failure(describe(error)));
     }
 
-    pub(super) fn is_set(&self) -> bool {
+    pub(crate) fn is_set(&self) -> bool {
         self.0.get().is_some()
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         match self.0.get() {
             None => Ok(()),
             Some(Reason::Signal { exit_code }) => {
