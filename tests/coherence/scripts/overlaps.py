@@ -4,11 +4,13 @@ kernels must agree with the servers once they have returned."""
 import mmap
 import os
 import random
+import statistics
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 from asynchronous import Aio
@@ -109,6 +111,43 @@ def a_page_that_is_read_beside_a_truncate_shows_no_zeros(a: Path, b: Path) -> No
             expect(os.pread(sent, length, 0), b"a" * length, f"what was sent in turn {turn}")
 
 
+@contextmanager
+def repeating(calls: list[Callable[[int], None]], pause: float, span: int = SPAN) -> Iterator[None]:
+    """Makes each call again and again, in a thread of its own."""
+    done = threading.Event()
+
+    def repeat(call: Callable[[int], None]) -> None:
+        while not done.wait(pause):
+            call(random.randrange(span))
+
+    with ThreadPoolExecutor() as threads:
+        busy = [threads.submit(repeat, call) for call in calls]
+        try:
+            yield
+        finally:
+            done.set()
+    for thread in busy:
+        thread.result()
+
+
+def seconds_to_cut(node: Node) -> float:
+    node.write(SPAN)
+    began = time.monotonic()
+    node.truncate(KIB)
+    return time.monotonic() - began
+
+
+@case
+def a_truncate_reaches_a_kernel_whose_calls_leave_no_gap(a: Path, b: Path) -> None:
+    """A kernel takes no size during a `fallocate`. A wait for a gap would last a second."""
+    here, there, took = Node(a / "f"), Node(b / "f"), []
+    with repeating([there.allocate] * 3, pause=0, span=1):
+        for turn in range(11):
+            took.append(seconds_to_cut(here))
+            expect(unread(there.reader), KIB, f"the other kernel's size in turn {turn}")
+    at_most(statistics.median(took), 0.9, "the median of the seconds")
+
+
 @case
 def truncates_wait_in_no_circle(a: Path, b: Path) -> None:
     """A kernel takes no size during its own truncate. A circle would end only after a second."""
@@ -117,26 +156,11 @@ def truncates_wait_in_no_circle(a: Path, b: Path) -> None:
     def send(_: int) -> None:
         os.sendfile(sink, here.reader, 0, SPAN)
 
-    def repeat(call: Callable[[int], None], done: threading.Event) -> None:
-        while not done.wait(0.001):
-            call(random.randrange(SPAN))
-
     senders: list[Callable[[int], None]] = [there.append, send]
     for others in [there.truncate], [there.allocate], senders:
-        took, done = [], threading.Event()
-        with ThreadPoolExecutor() as threads:
-            busy = [threads.submit(repeat, call, done) for call in others]
-            try:
-                for _ in range(30):
-                    here.write(SPAN)
-                    began = time.monotonic()
-                    here.truncate(KIB)
-                    took.append(time.monotonic() - began)
-            finally:
-                done.set()
-        for calls in busy:
-            calls.result()
-        at_most(sorted(took)[-4], 0.9, f"the fourth slowest's seconds beside {others[0].__name__}")
+        with repeating(others, pause=0.001):
+            took = sorted(seconds_to_cut(here) for _ in range(30))
+        at_most(took[-4], 0.9, f"the fourth slowest's seconds beside {others[0].__name__}")
 
 
 if __name__ == "__main__":

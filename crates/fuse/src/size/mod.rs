@@ -295,6 +295,10 @@ impl Sizes {
                 if tries == Tries::One {
                     return false;
                 }
+                // Calls that follow each other closely leave no gap for a try, so we queue with them.
+                if self.with_watch(ino, |watch| watch.has_task) == Some(false) {
+                    self.correct_later(ino);
+                }
                 // A truncate here keeps the kernel from listening, and needs a turn to end.
                 drop(turn);
                 turn = self.turn(ino).await;
