@@ -8,7 +8,7 @@ import statistics
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +20,8 @@ TURNS = int(os.environ.get("PLAIT_TEST_OVERLAP_TURNS", "300"))
 PAGE = mmap.PAGESIZE
 # Past the size at which a file moves to the object servers.
 SPAN = 96 * KIB
+# It takes an offset.
+Call = Callable[[int], None]
 
 
 class Node:
@@ -68,7 +70,7 @@ class Node:
     def prefetch(self, _: int) -> None:
         os.posix_fadvise(self.reader, 0, 0, os.POSIX_FADV_WILLNEED)
 
-    def calls(self) -> list[Callable[[int], None]]:
+    def calls(self) -> list[Call]:
         changes = [self.write, self.append, self.submit, self.truncate, self.empty, self.allocate]
         return [*changes, self.copy, self.chmod, self.stat, self.seek, self.read, self.prefetch]
 
@@ -112,11 +114,11 @@ def a_page_that_is_read_beside_a_truncate_shows_no_zeros(a: Path, b: Path) -> No
 
 
 @contextmanager
-def repeating(calls: list[Callable[[int], None]], pause: float, span: int = SPAN) -> Iterator[None]:
+def repeating(calls: Sequence[Call], pause: float, span: int = SPAN) -> Iterator[None]:
     """Makes each call again and again, in a thread of its own."""
     done = threading.Event()
 
-    def repeat(call: Callable[[int], None]) -> None:
+    def repeat(call: Call) -> None:
         while not done.wait(pause):
             call(random.randrange(span))
 
@@ -156,7 +158,7 @@ def truncates_wait_in_no_circle(a: Path, b: Path) -> None:
     def send(_: int) -> None:
         os.sendfile(sink, here.reader, 0, SPAN)
 
-    senders: list[Callable[[int], None]] = [there.append, send]
+    senders: list[Call] = [there.append, send]
     for others in [there.truncate], [there.allocate], senders:
         with repeating(others, pause=0.001):
             took = sorted(seconds_to_cut(here) for _ in range(30))

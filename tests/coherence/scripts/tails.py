@@ -14,6 +14,7 @@ from cases import MIB, Child, case, expect, main, map_ahead, ro, rw, shared_numb
 
 TURNS = int(os.environ.get("PLAIT_TEST_SIZE_TURNS", "600"))
 PAGE = mmap.PAGESIZE
+Job = Callable[[Path, memoryview], None]
 
 
 def rounds() -> Iterator[int]:
@@ -139,10 +140,8 @@ def keep_extending(path: Path, shared: memoryview) -> None:
         shared[0] += os.write(fd, b"x" * (10 if shared[0] % 3 else 1000))
 
 
-@case
-def stores_into_a_growing_file_leave_no_zeros(a: Path, b: Path) -> None:
-    """Each round begins on a node that has stopped listening, and lets it try to stop again. In
-    every fourth, replies to `fchmod` set the kernel's size too."""
+def store_into_growing_files(a: Path, b: Path, files: int, *others: Job) -> None:
+    """Each file begins on a node that has stopped listening, and lets it try to stop again."""
 
     def store(path: Path, shared: memoryview) -> None:
         try:
@@ -158,16 +157,28 @@ def stores_into_a_growing_file_leave_no_zeros(a: Path, b: Path) -> None:
         finally:
             shared[1] = 1
 
+    jobs = [(keep_extending, a), (store, b), *((job, b) for job in others)]
+    for name in map(str, range(files)):
+        shared = shared_numbers(2)
+        together(*(partial(job, mount / name, shared) for job, mount in jobs))
+        expect((a / name).read_bytes().count(0), 0, "zeros stored")
+
+
+@case
+def stores_into_a_growing_file_leave_no_zeros(a: Path, b: Path) -> None:
+    store_into_growing_files(a, b, 12)
+
+
+@case
+def stores_into_a_growing_file_beside_chmods_leave_no_zeros(a: Path, b: Path) -> None:
+    """The replies to `fchmod` set the kernel's size too."""
+
     def change(path: Path, shared: memoryview) -> None:
         fd = rw(path)
         while not shared[1]:
             os.fchmod(fd, 0o644)
 
-    for n in range(16):
-        name, shared = str(n), shared_numbers(2)
-        jobs = [(keep_extending, a), (store, b), (change, b)][: 3 if n % 4 == 3 else 2]
-        together(*(partial(job, mount / name, shared) for job, mount in jobs))
-        expect((a / name).read_bytes().count(0), 0, "zeros stored")
+    store_into_growing_files(a, b, 4, change)
 
 
 def first_store_beside(a: Path, b: Path, step: Callable[[Path, int], object]) -> None:
