@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from asynchronous import Aio
-from cases import KIB, at_most, case, eventually, expect, fallocate, main, ro, rw, unread
+from cases import KIB, Child, at_most, case, eventually, expect, fallocate, main, ro, rw, unread
 
 TURNS = int(os.environ.get("PLAIT_TEST_OVERLAP_TURNS", "300"))
 PAGE = mmap.PAGESIZE
@@ -111,6 +111,34 @@ def a_page_that_is_read_beside_a_truncate_shows_no_zeros(a: Path, b: Path) -> No
             length = os.sendfile(sent, node.reader, 0, SPAN)
             truncate.result()
             expect(os.pread(sent, length, 0), b"a" * length, f"what was sent in turn {turn}")
+
+
+@case
+def a_writer_that_wakes_late_undoes_no_truncate(a: Path, b: Path) -> None:
+    """The kernel counts a write when its thread next runs, which may be after a whole probe."""
+    here, there = Node(a / "f"), Node(b / "f")
+    core = {min(os.sched_getaffinity(0))}
+
+    def spin() -> None:
+        os.sched_setaffinity(0, core)
+        while True:
+            pass
+
+    def write_last_of_all() -> None:
+        os.sched_setaffinity(0, core)
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+        os.pwrite(there.direct, there.page, PAGE)
+
+    # On a busy machine one turn takes seconds.
+    spinner, end = Child(spin), time.monotonic() + TURNS / 40
+    while time.monotonic() < end:
+        writer = Child(write_last_of_all)
+        while not os.fstat(here.fd).st_size:
+            time.sleep(0.0005)
+        here.truncate(0)
+        writer.result()
+        eventually(lambda: unread(there.reader) == 0, "an empty file in the writer's kernel")
+    spinner.kill()
 
 
 @contextmanager

@@ -440,9 +440,6 @@ impl Sizes {
     /// Comes first for a request that has the inode's lock and is no write.
     pub(crate) fn inode_locked(&self, ino: Ino) {
         self.kernel.between_writes(ino);
-        self.with(ino, |file| {
-            file.locked();
-            file.watch.as_mut().map(|watch| watch.lags = false)
-        });
+        self.with(ino, File::writes_ended);
     }
 }

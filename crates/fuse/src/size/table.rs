@@ -73,6 +73,8 @@ pub(super) struct Watch {
     pub(super) lags: bool,
     /// The thread that last extended the file, whose write the kernel may not have counted yet.
     pub(super) extender: u32,
+    /// The greatest end of the answered writes whose calls may not have ended.
+    answered_end: u64,
     /// The kernel has asked for pages of the file. With the size [`FAR`] it would take the end of
     /// the last page for data, and write that back.
     pub(super) is_paged: bool,
@@ -253,6 +255,11 @@ impl Watch {
         self.resizes.begin()
     }
 
+    /// A write is about to be answered. Its thread makes the size at least `end` when it next runs.
+    pub(super) fn answered(&mut self, end: u64) {
+        self.answered_end = self.answered_end.max(end);
+    }
+
     /// Whether this node has been writing the file since it was last asked.
     pub(super) fn take_written(&mut self) -> bool {
         std::mem::replace(&mut self.is_written, self.resizes.any())
@@ -356,6 +363,16 @@ impl File {
         self.watch.iter_mut().for_each(|watch| watch.truncate = None);
     }
 
+    /// As [`locked`](Self::locked), for a call that is no write. A writer that was slow to take in
+    /// its reply may have undone a lowering that a probe had seen.
+    pub(super) fn writes_ended(&mut self) -> Option<()> {
+        self.locked();
+        let watch = self.watch.as_mut()?;
+        watch.lags = false;
+        let end = std::mem::take(&mut watch.answered_end);
+        self.bounds.as_mut().filter(|it| it.ceiling() < end).map(|bounds| bounds.raising(end))
+    }
+
     /// As [`locked`](Self::locked), for a call that had the lock when it made this request.
     pub(super) fn was_locked(&mut self, request: RequestId) {
         if !self.watch.as_ref().is_some_and(|watch| watch.has_overtaken(request)) {
@@ -409,6 +426,20 @@ mod tests {
         assert_eq!(counts(&watch), [true, true]);
         watch.probe_locked(Some(RequestId(10)));
         assert_eq!(counts(&watch), [true, false]);
+    }
+
+    #[test]
+    fn an_answered_write_may_undo_a_lowering_until_the_next_lock() {
+        let bounds = Some(Bounds::exactly(4096));
+        let mut file = File { bounds, watch: Some(Box::default()), ..File::default() };
+        file.watch.as_mut().unwrap().answered(4096);
+        let mut sizes_after_a_cut = || {
+            file.bounds.iter_mut().for_each(Bounds::lowering);
+            file.bounds.iter_mut().for_each(|bounds| bounds.lowered(0));
+            file.writes_ended();
+            file.bounds.as_ref().unwrap().now()
+        };
+        assert_eq!([sizes_after_a_cut(), sizes_after_a_cut()], [0..=4096, 0..=0]);
     }
 
     #[test]

@@ -128,6 +128,7 @@ impl Writing {
             // Only an asynchronous write lets a later call have the inode's lock.
             let watch = file.watch.as_mut().filter(|it| !it.has_overtaken(self.caller.request))?;
             let bounds = file.bounds.as_mut()?;
+            watch.answered(kernel_end);
             if kernel_end > bounds.floor() {
                 (watch.lags, watch.extender) = (true, self.caller.pid);
             }
